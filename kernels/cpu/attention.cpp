@@ -1,5 +1,5 @@
-// Attention, one head at a time: its operands are copied into f32 tiles that stay in cache, and scores exist only
-// there, for one block of queries. Backward computes them again from each row's log-sum-exp.
+// Attention, one head at a time. Its operands are f32 tiles that stay in cache, and scores exist only there, for one
+// block of queries. Backward computes them again from each row's log-sum-exp.
 #undef HWY_TARGET_INCLUDE
 #define HWY_TARGET_INCLUDE "kernels/cpu/attention.cpp"
 #include <hwy/foreach_target.h>  // compiles the rest of this file once for each instruction set
@@ -14,7 +14,7 @@ HWY_BEFORE_NAMESPACE();
 namespace vit::cpu::HWY_NAMESPACE {
 namespace {
 
-constexpr Index kQueryBlock = 72;  // a multiple of every register tile's height, and room for 65 tokens at once
+constexpr Index kQueryBlock = 72;  // a multiple of most register tiles' heights, and room for 65 tokens at once
 
 // One head of one sample, and where its rows and columns are.
 class Head {
@@ -60,61 +60,83 @@ class Head {
   Index head_;
 };
 
-// An f32 matrix whose rows are padded to whole vectors.
+// An f32 matrix whose rows are padded to whole vectors. A tensor that is one already stands for itself.
 class Tile {
  public:
   Tensor blank(Index rows, Index cols) { return workspace_.matrix(rows, round_up(cols, kLanes)); }
 
-  Tensor zeros(Index rows, Index cols) {
-    const Tensor tile = blank(rows, cols);
-    std::memset(tile.data, 0, tile.bytes());
-    return tile;
-  }
+  Tensor view(const Tensor& from) { return suits(from) ? from : copy(from); }
 
-  Tensor load(const Tensor& from, float scale = 1) {
-    const Tensor tile = from.cols % kLanes == 0 ? blank(from.rows, from.cols) : zeros(from.rows, from.cols);
+  // For the second operand of a product, which is read many times: a wide tensor's rows share few cache sets.
+  Tensor copy(const Tensor& from, float scale = 1) {
+    const Tensor tile = padded(from.rows, from.cols);
     transfer(from, tile, scale);
     return tile;
   }
 
   // The transpose of the first `cols` columns of another tile.
   Tensor transpose(const Tensor& from, Index cols) {
-    const Tensor tile = zeros(cols, from.rows);
+    const Tensor tile = padded(cols, from.rows);
     cpu::transpose(from.col_range({0, cols}), tile, {0, from.rows});
     return tile;
   }
 
-  static void transfer(const Tensor& from, const Tensor& to, float scale = 1) {
-    const Index cols = std::min(from.cols, to.cols);
-    const Row source(from, 0);
-    const Row target(to, 0);
-    for (Index left = from.rows, in = 0, out = 0; left > 0; --left, in += from.stride, out += to.stride) {
-      for_lanes(cols, [&](auto d, Index i)
-                          HWY_ATTR { target.store(d, out + i, source.load(d, in + i) * hn::Set(d, scale)); });
-    }
+  // Where to compute a result that `store` then puts into `to`.
+  Tensor result_for(const Tensor& to) { return suits(to) ? to : blank(to.rows, to.cols); }
+
+  static void store(const Tensor& result, const Tensor& to) {
+    if (!suits(to)) transfer(result, to, 1);
   }
 
  private:
+  static bool suits(const Tensor& tensor) { return tensor.dtype == DType::f32 && tensor.cols % kLanes == 0; }
+
+  Tensor padded(Index rows, Index cols) {
+    const Tensor tile = blank(rows, cols);
+    if (tile.cols != cols) {
+      for (Index r = 0; r < rows; ++r) hn::StoreU(hn::Zero(Wide{}), Wide{}, tile.row(r) + tile.cols - kLanes);
+    }
+    return tile;
+  }
+
+  static void transfer(const Tensor& from, const Tensor& to, float scale) {
+    const Index cols = std::min(from.cols, to.cols);
+    const Row source(from, 0);
+    const Row target(to, 0);
+    for (Index left = from.rows, in = 0, out = 0; left > 0; --left, in += from.stride, out += to.stride)
+      for_lanes(cols, [&](auto d, Index i)
+                          HWY_ATTR { target.store(d, out + i, source.load(d, in + i) * hn::Set(d, scale)); });
+  }
+
   Workspace workspace_;
 };
 
 struct Tiles {
-  Tile q, k, v, k_transposed, v_transposed, scores, out, d_out, d_scores, d_k, d_v;
+  Tile q, scaled_q, k, v, k_transposed, v_transposed, padding, scores, out, d_out, d_scores, d_k, d_v;
 };
 thread_local Tiles tiles;
 
-Tensor score(const Tensor& q, const Tensor& k_transposed, Index keys, Prefetcher& ahead) {
-  const Tensor scores = tiles.scores.blank(q.rows, keys);
-  set_product(q, k_transposed, scores, ahead);
-  for (Index r = 0; r < q.rows; ++r) std::fill(scores.row(r) + keys, scores.row(r) + scores.cols, kNoScore);
+// A row to add to the scores, which gives no weight to those past the last key.
+const float* padding_after(Index keys) {
+  const Tensor padding = tiles.padding.blank(1, keys);
+  std::fill(std::fill_n(padding.row(0), keys, 0.0F), padding.row(0) + padding.cols, kNoScore);
+  return padding.row(0);
+}
+
+Tensor score(const Tensor& q, const Tensor& k_transposed, const float* padding, Prefetcher& ahead) {
+  const Tensor scores = tiles.scores.blank(q.rows, k_transposed.cols);
+  multiply_small<false>({.a = q, .b = k_transposed, .out = scores, .ahead = ahead, .bias = padding});
   return scores;
 }
+
+float scale_of(const AttentionShape& shape) { return 1 / std::sqrt(static_cast<float>(shape.head_dim)); }
 
 // Turns scores into probabilities with dropout, in place.
 void softmax(const Attention& op, const Head& head, Range block, const Tensor& scores, Prefetcher& ahead) {
   float* log_sum_exp = head.log_sum_exp(op.log_sum_exp, block);
   const Wide d;
   const Index cols = scores.cols;
+
   std::array<float, kQueryBlock> max;  // the passes are apart so that one row's reduction overlaps the next row's
   std::array<float, kQueryBlock> sum;
   for (Index r = 0; r < scores.rows; ++r) {
@@ -137,28 +159,30 @@ void softmax(const Attention& op, const Head& head, Range block, const Tensor& s
   for (Index r = 0; r < scores.rows; ++r) {
     float* row = scores.row(r);
     log_sum_exp[r] = max[r] + std::log(sum[r]);
-    const Vec scale = hn::Set(d, 1 / sum[r]);
+    const Vec share = hn::Set(d, 1 / sum[r]);
     const Mask mask = head.mask(op.dropout, block.begin + r);
-    for (Index i = 0; i < cols; i += kLanes) hn::StoreU(mask.apply(d, i, hn::LoadU(d, row + i) * scale), d, row + i);
+    for (Index i = 0; i < cols; i += kLanes) hn::StoreU(mask.apply(d, i, hn::LoadU(d, row + i) * share), d, row + i);
   }
 }
 
 void attention(const Attention& op, Range tasks) {
   const AttentionShape& shape = op.shape;
-  const float scale = 1 / std::sqrt(static_cast<float>(shape.head_dim));
+  const float* padding = padding_after(shape.keys.size());
   for (Index task = tasks.begin; task < tasks.end; ++task) {
     const Head head(shape, task);
-    const Tensor k_transposed = tiles.k_transposed.transpose(tiles.k.load(head.k(op.keys)), shape.head_dim);
-    const Tensor v = tiles.v.load(head.v(op.keys));
+    const Tensor k = tiles.k.copy(head.k(op.keys), scale_of(shape));
+    const Tensor k_transposed = tiles.k_transposed.transpose(k, shape.head_dim);
+    const Tensor v = tiles.v.copy(head.v(op.keys));
     const Head next(shape, task + 1);
-    Prefetcher ahead({next.start_of(op.keys, shape.keys), next.start_of(op.out, shape.queries)});
+    Prefetcher::Tensors wanted{next.start_of(op.keys, shape.keys), next.start_of(op.out, shape.queries)};
+    Prefetcher ahead(wanted);
     for (Index first = 0; first < shape.queries.size(); first += kQueryBlock) {
       const Range block{first, std::min(first + kQueryBlock, shape.queries.size())};
-      const Tensor scores = score(tiles.q.load(head.q(op.queries, block), scale), k_transposed, v.rows, ahead);
+      const Tensor scores = score(tiles.q.view(head.q(op.queries, block)), k_transposed, padding, ahead);
       softmax(op, head, block, scores, ahead);
-      const Tensor out = tiles.out.blank(block.size(), shape.head_dim);
-      set_product(scores, v, out, ahead);
-      Tile::transfer(out, head.out(op.out, block));
+      const Tensor out = tiles.out.result_for(head.out(op.out, block));
+      multiply_small<false>({scores, v, out, ahead});
+      Tile::store(out, head.out(op.out, block));
     }
   }
 }
@@ -190,26 +214,28 @@ void attention_backward(const AttentionBackward& op, Range tasks) {
   const Attention& forward = op.forward;
   const AttentionShape& shape = forward.shape;
   const Index dim = shape.head_dim;
-  const float scale = 1 / std::sqrt(static_cast<float>(dim));
+  const float scale = scale_of(shape);
+  const float* padding = padding_after(shape.keys.size());
   for (Index task = tasks.begin; task < tasks.end; ++task) {
     const Head head(shape, task);
-    const Tensor k = tiles.k.load(head.k(forward.keys));
+    const Tensor k = tiles.k.copy(head.k(forward.keys), scale);
     const Tensor k_transposed = tiles.k_transposed.transpose(k, dim);
-    const Tensor v_transposed = tiles.v_transposed.transpose(tiles.v.load(head.v(forward.keys)), dim);
-    const Tensor d_k = tiles.d_k.zeros(k.rows, dim);
-    const Tensor d_v = tiles.d_v.zeros(k.rows, dim);
+    const Tensor v_transposed = tiles.v_transposed.transpose(tiles.v.view(head.v(forward.keys)), dim);
+    const Tensor d_k = tiles.d_k.result_for(head.k(op.d_keys));
+    const Tensor d_v = tiles.d_v.result_for(head.v(op.d_keys));
     const Head next(shape, task + 1);
-    Prefetcher ahead({next.start_of(forward.keys, shape.keys), next.start_of(forward.out, shape.queries),
-                      next.start_of(op.d_out, shape.queries), next.start_of(op.d_keys, shape.keys)});
+    Prefetcher::Tensors wanted{next.start_of(forward.keys, shape.keys), next.start_of(forward.out, shape.queries),
+                               next.start_of(op.d_out, shape.queries), next.start_of(op.d_keys, shape.keys)};
+    Prefetcher ahead(wanted);
     for (Index first = 0; first < shape.queries.size(); first += kQueryBlock) {
       const Range block{first, std::min(first + kQueryBlock, shape.queries.size())};
-      const Tensor q = tiles.q.load(head.q(forward.queries, block), scale);
-      const Tensor out = tiles.out.load(head.out(forward.out, block));
-      const Tensor d_out = tiles.d_out.load(head.out(op.d_out, block));
+      const Tensor q = tiles.q.view(head.q(forward.queries, block));
+      const Tensor out = tiles.out.view(head.out(forward.out, block));
+      const Tensor d_out = tiles.d_out.copy(head.out(op.d_out, block));
       const float* log_sum_exp = head.log_sum_exp(forward.log_sum_exp, block);
-      const Tensor scores = score(q, k_transposed, k.rows, ahead);
+      const Tensor scores = score(q, k_transposed, padding, ahead);
       const Tensor d_scores = tiles.d_scores.blank(block.size(), k.rows);
-      set_product(d_out, v_transposed, d_scores, ahead);
+      multiply_small<false>({d_out, v_transposed, d_scores, ahead});
 
       for (Index r = 0; r < block.size(); ++r) {
         ahead.step();
@@ -228,14 +254,15 @@ void attention_backward(const AttentionBackward& op, Range tasks) {
         }
       }
 
-      add_transposed_product(scores, d_out, d_v, ahead);
-      add_transposed_product(d_scores, q, d_k, ahead);
-      const Tensor& d_q = out;  // its tile is free now
-      set_product(d_scores, k, d_q, ahead);
-      Tile::transfer(d_q, head.q(op.d_queries, block), scale);
+      multiply_small<true>({.a = scores, .b = d_out, .out = d_v, .ahead = ahead, .accumulate = first > 0});
+      const Tensor scaled_q = tiles.scaled_q.copy(q, scale);
+      multiply_small<true>({.a = d_scores, .b = scaled_q, .out = d_k, .ahead = ahead, .accumulate = first > 0});
+      const Tensor d_q = tiles.out.result_for(head.q(op.d_queries, block));  // that tile is free now
+      multiply_small<false>({d_scores, k, d_q, ahead});
+      Tile::store(d_q, head.q(op.d_queries, block));
     }
-    Tile::transfer(d_k, head.k(op.d_keys));
-    Tile::transfer(d_v, head.v(op.d_keys));
+    Tile::store(d_k, head.k(op.d_keys));
+    Tile::store(d_v, head.v(op.d_keys));
   }
 }
 

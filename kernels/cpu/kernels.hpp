@@ -15,11 +15,19 @@ void gelu(const Gelu& op, Range rows);
 void column_sum(const Tensor& x, Range rows, float* sums);
 void extract_patches(const ExtractPatches& op, Range rows);
 
-// Parts of an f32 product whose result has a multiple of `strip_width()` columns. See strip_product.hpp.
+// Parts of an f32 product whose result has a multiple of `vector_width()` columns. See strip_product.hpp.
 inline constexpr Index kTileRows = 6;
+Index vector_width();
 Index strip_width();
-void pack_strips(const Tensor& b, bool transposed, Range inner, const Tensor& strips);
-void multiply_strips(const MatMul& op, Range inner, Range rows, const Tensor& strips);
+
+struct ProductBlock {
+  Range rows;
+  Range strips;
+  Range inner;
+};
+void pack_strip(const MatMul& op, Range inner, Index strip, const Tensor& to);
+// `packed` has a row for each of the block's strips. Without it, each strip is packed just before its use.
+void multiply_block(const MatMul& op, const ProductBlock& block, const ProductBlock& next, const Tensor& packed);
 
 void row_moments(const RowMoments& op, Range rows);
 void layer_norm(const LayerNorm& op, Range rows);

@@ -61,7 +61,12 @@ class Multiplier::Cache {
                             "oneDNN could not multiply two matrices");
   }
 
-  void multiply_f32(const MatMul& op) { strips_.suits(op) ? strips_.run(op) : multiply(op); }
+  // What strips leave to oneDNN is thin or odd, and not worth a packed copy.
+  void multiply_f32(MatMul op) {
+    if (StripProduct::suits(op)) return strips_.run(op);
+    op.b_is_weight = op.b_is_weight && !StripProduct::in_use();
+    multiply(op);
+  }
 
   // A product of two 16-bit numbers is exact in f32, so this gives what instructions for them would.
   void multiply_widened(MatMul op) {

@@ -7,7 +7,8 @@
 
 namespace vit::cpu {
 
-// Matrix products on oneDNN. Each shape's primitive is made once, and weights are packed once a step.
+// Matrix products on oneDNN, or as a StripProduct. Each shape's primitive is made once, and weights are packed once a
+// step.
 class Multiplier {
  public:
   Multiplier();

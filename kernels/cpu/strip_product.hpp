@@ -10,8 +10,8 @@ namespace vit::cpu {
 // Packed weights are copies, so only this many bytes are kept. The others are packed for each product.
 inline constexpr Index kPackedBudget = Index{64} << 20U;
 
-// Large f32 products on AVX2, where oneDNN leaves a tenth of the core's peak unused, and a third on weight gradients.
-// b is packed into strips two vectors wide, and each strip stays in the first-level cache while rows of a pass over it.
+// Large f32 products on AVX2 and AVX-512, where oneDNN leaves a tenth or more of the core's peak unused. b is packed
+// into strips a few vectors wide, and tiles of a pass over one strip while what comes next is fetched.
 class StripProduct {
  public:
   static bool in_use();  // on this CPU
@@ -29,7 +29,7 @@ class StripProduct {
 
   Kept* kept_copy(const MatMul& op, Index floats);
 
-  Workspace strips_;
+  Workspace workspace_;
   std::map<std::tuple<const std::byte*, Index, Index, bool>, Kept> kept_;
   Index kept_bytes_ = 0;
   Index generation_ = 0;

@@ -159,7 +159,8 @@ double Clock::product_seconds(const Op& op, double flops) {
 Index Clock::product_workspace(int microbatches) const {
   if (precision_ == Precision::fp16 || (precision_ == Precision::bf16 && !machine_.cpu.bf16_products))
     return (largest_[0] + largest_[1] + largest_[2]) * size_of(DType::f32);
-  return machine_.cpu.always_packs || microbatches > 1 ? std::min(cpu::kPackedBudget, weight_bytes_ / microbatches) : 0;
+  const bool keeps_copies = machine_.cpu.always_packs || precision_ == Precision::bf16 || microbatches > 1;
+  return keeps_copies ? std::min(cpu::kPackedBudget, weight_bytes_ / microbatches) : 0;
 }
 
 void Clock::reset() {

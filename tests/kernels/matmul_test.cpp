@@ -46,8 +46,21 @@ TEST_CASE("products of every form, with thin, empty and large shapes", "[kernels
       }
     }
     check_product(bench, 48, 2100, 64, {.transpose_a = true, .accumulate = true}, false);  // threads may split the sum
-    if (bench.dtype() == DType::f32)
-      check_product(bench, 97, 530, 1040, {.transpose_a = true}, true);  // packed in parts
+  });
+}
+
+TEST_CASE("products that are cut into blocks", "[kernels]") {
+  on_every_backend([](Bench& bench) {
+    if (bench.dtype() != DType::f32) return;    // the other types are widened to it, or left to a library
+    for (const Index n : {48, 80, 104, 160}) {  // the last strip has each width
+      check_product(bench, 151, 300, n, {}, true);
+      check_product(bench, 151, 300, n, {.transpose_b = true, .accumulate = true}, false);
+      check_product(bench, 151, 300, n, {.transpose_a = true, .transpose_b = true}, false);
+    }
+    check_product(bench, 97, 2100, 272, {.transpose_b = true}, true);   // b is packed in parts
+    check_product(bench, 271, 130, 1040, {.transpose_a = true}, true);  // the result is split both ways
+    check_product(bench, 97, 2051, 80, {.transpose_a = true}, true);    // the sum has four terms
+    check_product(bench, 97, 1030, 80, {.transpose_a = true, .accumulate = true}, false);
   });
 }
 
