@@ -13,7 +13,8 @@
 namespace vit::cpu {
 namespace {
 
-// Sums are cut into chunks that depend on their size alone. Replicas then agree to the bit on any number of threads.
+// Sums other than products are cut into chunks that depend on their size alone.
+// They then give the same bits on any number of threads.
 constexpr Index kMostChunks = 64;
 
 template <class Operation>

@@ -61,10 +61,10 @@ class Multiplier::Cache {
                             "oneDNN could not multiply two matrices");
   }
 
-  // What strips leave to oneDNN is thin or odd, and not worth a packed copy.
   void multiply_f32(MatMul op) {
-    if (StripProduct::suits(op)) return strips_.run(op);
-    op.b_is_weight = op.b_is_weight && !StripProduct::in_use();
+    if (StripProduct::suits(op, omp_get_max_threads())) return strips_.run(op);
+    if (StripProduct::in_use() && !StripProduct::suits(op, 1))
+      op.b_is_weight = false;  // too thin or odd to keep a copy
     multiply(op);
   }
 

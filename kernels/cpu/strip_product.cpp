@@ -48,15 +48,16 @@ void multiply_slices(MatMul op, const ProductBlock& part, const Tensor& packed) 
 // A weight's gradient is small and its operands are long, so a task packs b as it goes. Splitting the result finely
 // would read the operands many times, so threads split the sum too. Its terms are then added in a fixed order.
 void multiply_transposed(const MatMul& op, Workspace& workspace) {
-  constexpr Index kMostCols = 1024;   // so that a task's result stays in the second-level cache
+  constexpr Index kMostCols = 1024;   // of a task, whose result is then at most about 1 MiB
   constexpr Index kLeastInner = 512;  // so that adding up the terms is a small part of the work
   constexpr Index kTasksForEach = 4;  // so that a slow core does not hold the rest up
+  constexpr Index kTermBytes = Index{16} << 20U;
   const Index threads = omp_get_max_threads();
   const Index across = ceil_div(op.out.cols, kMostCols);
   const Index least_down = ceil_div(tiles_of(op).size(), kTransposedBlock.tiles);
-  const Index most_terms = threads == 1 ? 1 : ceil_div(kTasksForEach * threads, least_down * across);
-  const auto terms =
-      static_cast<Index>(std::bit_floor<std::uint64_t>(std::clamp<Index>(op.a.rows / kLeastInner, 1, most_terms)));
+  const Index wanted = threads == 1 ? 1 : ceil_div(kTasksForEach * threads, least_down * across);
+  const Index allowed = std::min(op.a.rows / kLeastInner, 1 + kTermBytes / op.out.bytes());
+  const auto terms = static_cast<Index>(std::bit_floor<std::uint64_t>(std::clamp<Index>(allowed, 1, wanted)));
   const Index down = round_up(least_down, threads / std::gcd(threads, across * terms));  // as many tasks for each
 
   const Tensor later_terms = workspace.matrix(terms - 1, op.out.size());
@@ -86,8 +87,8 @@ void multiply_transposed(const MatMul& op, Workspace& workspace) {
 bool StripProduct::in_use() { return std::string_view(simd_target()).starts_with("AVX"); }
 
 // Packing b pays off once enough rows use it.
-bool StripProduct::suits(const MatMul& op) {
-  return in_use() && op.out.cols % vector_width() == 0 && op.out.rows >= 8 * kTileRows * omp_get_max_threads();
+bool StripProduct::suits(const MatMul& op, Index threads) {
+  return in_use() && op.out.cols % vector_width() == 0 && op.out.rows >= 8 * kTileRows * threads;
 }
 
 // A weight gets a copy of its own once a second product wants the same values, as with microbatches.

@@ -15,7 +15,7 @@ inline constexpr Index kPackedBudget = Index{64} << 20U;
 class StripProduct {
  public:
   static bool in_use();  // on this CPU
-  static bool suits(const MatMul& op);
+  static bool suits(const MatMul& op, Index threads);
   void run(const MatMul& op);
 
   void forget_weights() { ++generation_; }

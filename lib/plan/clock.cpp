@@ -156,11 +156,13 @@ double Clock::product_seconds(const Op& op, double flops) {
   return flops / (machine_.at(precision_).attention_gflops * 1e9);
 }
 
-Index Clock::product_workspace(int microbatches) const {
+Index Clock::product_workspace(int microbatches, bool recompute) const {
   if (precision_ == Precision::fp16 || (precision_ == Precision::bf16 && !machine_.cpu.bf16_products))
     return (largest_[0] + largest_[1] + largest_[2]) * size_of(DType::f32);
-  const bool keeps_copies = machine_.cpu.always_packs || precision_ == Precision::bf16 || microbatches > 1;
-  return keeps_copies ? std::min(cpu::kPackedBudget, weight_bytes_ / microbatches) : 0;
+  // A weight has a packed copy for forward and one for backward. Strips keep only those that a step uses again.
+  const bool keeps_both = machine_.cpu.always_packs || precision_ == Precision::bf16 || microbatches > 1;
+  const Index one_copy = weight_bytes_ / microbatches / (recompute ? 3 : 2);
+  return std::min(cpu::kPackedBudget, one_copy * (keeps_both ? 2 : recompute ? 1 : 0));
 }
 
 void Clock::reset() {

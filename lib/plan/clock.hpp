@@ -43,7 +43,7 @@ class Clock final : public Backend {
   Index calls() const { return calls_; }  // a measure of the planner's own effort
 
   // What the CPU backend would keep for the products so far, in a step of this many microbatches.
-  Index product_workspace(int microbatches) const;
+  Index product_workspace(int microbatches, bool recompute) const;
 
   // Starts again from zero. No traffic may be under way.
   void reset();

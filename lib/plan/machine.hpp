@@ -24,7 +24,7 @@ struct Machine {
   struct Cpu {
     double spare_core_gain = 0.9;  // what the cores of an absent rank add, against that rank
     bool bf16_products = false;    // whether there are instructions for them
-    bool always_packs = false;     // weights, and not only those that a step uses again
+    bool always_packs = false;     // f32 weights, and not only those that a step uses again
   };
 
   std::string description;

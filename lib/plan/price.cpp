@@ -54,7 +54,8 @@ StagePrice price_stage(const Job& job, const Machine& machine, int stage) {
   }
   Price price{.seconds = clock.now(), .spent = clock.spent(), .footprint = worker.footprint(), .calls = clock.calls()};
   if (machine.device == Device::cpu)
-    price.other_bytes = clock.product_workspace(job.pipeline.microbatches) + saving_bytes(config, worker);
+    price.other_bytes =
+        clock.product_workspace(job.pipeline.microbatches, config.parallel.recompute) + saving_bytes(config, worker);
   return {price, marks};
 }
 

@@ -83,6 +83,7 @@ WEIGHED: list[tuple[str, list[str], int, Layout]] = [
     ("wide", WIDE, 8, grid("3d", 2, 2, 2)),
     ("wide", WIDE, 4, zero(4, 3)),
     ("wide", WIDE, 2, pipeline("zero_bubble") | {"num_microbatches": 2}),
+    ("wide", WIDE, 4, grid("1d", 4) | {"recompute": True}),
     ("long", LONG, 1, {}),
     ("long", LONG, 2, {"sep_size": 2, "sep_mode": "ring_attn"}),
 ]
@@ -129,17 +130,20 @@ def compare_times(machine: Path, rounds: int) -> bool:
             names[i] = answer["name"]
             predicted[i].append(answer["step_seconds"])
             measured[i].append(step_seconds(ranks, layout))
-    print_header("Layout", "Predicted, ms", "Measured, ms", "Error")
+    print_header("Layout", "Predicted, ms", "Measured, ms", "Error", "One run's deviation")
     errors = []
     for i, name in names.items():
         guess, real = statistics.mean(predicted[i]), statistics.mean(measured[i])
         errors.append(guess / real - 1)
-        print_row(name, f"{1e3 * guess:.0f}", f"{1e3 * real:.0f}", f"{errors[-1]:+.0%}")
+        deviation = statistics.pstdev(measured[i]) / real
+        print_row(name, f"{1e3 * guess:.0f}", f"{1e3 * real:.0f}", f"{errors[-1]:+.0%}", f"{deviation:.0%}")
 
     # The least of many noisy times is too low, so the fastest runs again, in turns with the planner's choice.
     choice = plan(machine, TIMED_JOB, 2, {})
     fastest = min(names, key=lambda i: statistics.mean(measured[i]))
-    ratio = statistics.median(step_seconds(2, choice["parallel"]) / step_seconds(*cases[fastest]) for _ in range(3))
+    ratio = statistics.median(
+        step_seconds(2, choice["parallel"]) / step_seconds(*cases[fastest]) for _ in range(2 * rounds)
+    )
     print(f"\nThe planner's choice ({choice['name']}) takes {ratio:.2f} times as long as {names[fastest]}.\n")
     return all(abs(error) <= 0.2 for error in errors) and ratio <= 1.1
 
@@ -179,7 +183,7 @@ def time_large_plans() -> bool:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", choices=["time", "memory", "search"])
-    parser.add_argument("--rounds", type=int, default=3, help="of the timed runs")
+    parser.add_argument("--rounds", type=int, default=8, help="of the timed runs")
     chosen = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
         machine = Path(folder) / "machine.yaml"

@@ -1,7 +1,9 @@
 #include <cmath>
 
+#include "kernels/cpu/backend.hpp"
 #include "tests/kernels/bench.hpp"
 #include "tests/support/catch.hpp"
+#include "tests/support/helpers.hpp"
 
 namespace vit::test {
 namespace {
@@ -64,26 +66,45 @@ TEST_CASE("products that are cut into blocks", "[kernels]") {
   });
 }
 
+TEST_CASE("products on other numbers of threads", "[kernels]") {
+  if (test_device() == "cuda") return;
+  for (const int threads : {1, 3, 6}) {
+    INFO(threads << " threads");
+    const auto backend = make_cpu_backend(threads);
+    Bench bench(*backend, DType::f32);
+    check_product(bench, 293, 70, 80, {}, true);
+    check_product(bench, 293, 70, 1040, {.transpose_a = true}, true);
+    check_product(bench, 293, 2051, 32, {.transpose_a = true, .accumulate = true}, false);
+  }
+}
+
+void check_packed_weight(Bench& bench, Index k, Index n, bool transposed) {
+  INFO(k << " x " << n << ", transposed " << transposed);
+  constexpr Index kRows = 97;
+  const Matrix a = bench.random(kRows, k);
+  const MatMul op{.a = bench.put(a),
+                  .b = transposed ? bench.blank(n, k, bench.dtype()) : bench.blank(k, n, bench.dtype()),
+                  .out = bench.blank(kRows, n, DType::f32),
+                  .transpose_b = transposed,
+                  .b_is_weight = true};
+  for (int step = 0; step < 3; ++step) {
+    const Matrix b = bench.random(op.b.rows, op.b.cols);
+    const Matrix wanted = product(a, b, op, Matrix(kRows, n));
+    bench.run(Copy{.from = bench.put(b), .to = op.b});
+    bench.run(WeightsChanged{});
+    for (int microbatch = 0; microbatch < 3; ++microbatch) {
+      bench.run(op);
+      CHECK(bench.error(op.out, wanted) <= 1);
+    }
+  }
+}
+
 TEST_CASE("a packed weight is packed again once it has changed", "[kernels]") {
   on_every_backend([](Bench& bench) {
     bench.set_gap(0);
-    for (const bool transposed : {false, true}) {
-      const Matrix a = bench.random(130, 64);
-      const MatMul op{.a = bench.put(a),
-                      .b = bench.blank(64, 64, bench.dtype()),
-                      .out = bench.blank(130, 64, DType::f32),
-                      .transpose_b = transposed,
-                      .b_is_weight = true};
-      for (int step = 0; step < 3; ++step) {
-        const Matrix b = bench.random(64, 64);
-        bench.run(Copy{.from = bench.put(b), .to = op.b});
-        bench.run(WeightsChanged{});
-        for (int microbatch = 0; microbatch < 3; ++microbatch) {
-          bench.run(op);
-          CHECK(bench.error(op.out, product(a, b, op, Matrix(130, 64))) <= 1);
-        }
-      }
-    }
+    for (const bool transposed : {false, true}) check_packed_weight(bench, 64, 64, transposed);
+    if (bench.dtype() == DType::f32 && test_device() != "cuda")
+      check_packed_weight(bench, 2100, 272, false);  // in parts
   });
 }
 
