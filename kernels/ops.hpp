@@ -90,6 +90,8 @@ struct Copy {
   Dropout dropout;
   Window window;      // only for the two dropouts
   Dropout drop_path;  // a further one on `from`, whose elements are whole samples
+
+  Copy reading(const Tensor& source) const { return {source, to, plus, dropout, window, drop_path}; }
 };
 
 // Crops, flips and normalises images, and cuts them into patches. Token 0 is a blank patch.
@@ -105,7 +107,39 @@ struct ExtractPatches {
   Tensor patches;       // [samples x tokens, features]
 };
 
-// ---- Products
+// ---- Activation
+
+enum class GeluForm : std::uint8_t { erf, tanh };
+
+// y = GELU(x). Afterwards x holds what GeluBackward needs, which the backend chooses: the CPU spares itself a second
+// exponential by keeping the derivative there, and a GPU spares itself a write by keeping x.
+struct Gelu {
+  GeluForm form;
+  Tensor x;
+  Tensor y;
+};
+
+// Turns the gradient of y into that of x, in place.
+struct GeluBackward {
+  GeluForm form;
+  Tensor saved;  // what Gelu left in x
+  Tensor grad;
+};
+
+// ---- Matmuls
+
+// An element-wise operation on a matmul's result, which a backend can apply before the result reaches memory. The
+// operand that stands for the result is left out: Gelu::x, GeluBackward::grad or Copy::from.
+using Epilogue = std::variant<std::monostate, Gelu, GeluBackward, Copy>;
+
+// Calls `run` with the epilogue as an operation of its own on `result`, if there is one.
+template <class Run>
+void run_epilogue(const Epilogue& epilogue, const Tensor& result, const Run& run) {
+  if (const auto* gelu = std::get_if<Gelu>(&epilogue)) run(Gelu{gelu->form, result, gelu->y});
+  if (const auto* backward = std::get_if<GeluBackward>(&epilogue))
+    run(GeluBackward{backward->form, backward->saved, result});
+  if (const auto* copy = std::get_if<Copy>(&epilogue)) run(copy->reading(result));
+}
 
 // out = a b + bias, where a and b are of one type, and out is of that type or f32.
 struct MatMul {
@@ -117,6 +151,10 @@ struct MatMul {
   bool transpose_b = false;
   bool accumulate = false;   // adds to `out`, which is then f32
   bool b_is_weight = false;  // b keeps its values until the next WeightsChanged, so a packed copy may be kept
+  // Optional, f32, and only where a alone is transposed: += the sum of the rows of b. So a weight's gradient gives
+  // the bias's too.
+  Tensor b_sums;
+  Epilogue epilogue;  // never where a is transposed. After a Copy, `out` holds nothing of use
 };
 
 struct WeightsChanged {};
@@ -179,23 +217,6 @@ struct ReluPoolBackward {
   Tensor dx;  // f32
 };
 
-// ---- Activation
-
-enum class GeluForm : std::uint8_t { erf, tanh };
-
-// Replaces x by the function's slope at x, which is all that backward needs.
-struct Gelu {
-  GeluForm form;
-  Tensor x;
-  Tensor y;
-};
-
-// x *= factor, element by element.
-struct Multiply {
-  Tensor x;
-  Tensor factor;
-};
-
 // ---- LayerNorm. When a row's features are split, each part is summarised first.
 
 inline constexpr Index kMomentCols = 3;  // count, mean, and the sum of squared distances from that mean
@@ -233,6 +254,7 @@ struct LayerNormBackward {
   Tensor dx;      // f32; accumulates, because it is the residual stream's gradient
   Tensor d_gain;  // f32
   Tensor d_bias;  // f32
+  Copy branch;    // optional, without `from`: reads the new dx, and gives the gradient of the branch before this norm
 };
 
 // ---- Attention
@@ -259,7 +281,7 @@ struct Attention {
   Tensor log_sum_exp;  // f32 [samples x heads, queries]
 };
 
-// Folds the result over some further keys into the result so far. The tensors are f32.
+// Folds the result over some further keys into the result so far. All but `more_out` are f32.
 struct MergeAttention {
   Index head_dim;
   Tensor more_out;
@@ -346,7 +368,7 @@ struct Sgd {
 
 using Op =
     std::variant<Upload, Download, Zero, Copy, ExtractPatches, MatMul, WeightsChanged, ColumnSum, Convolve, ReluPool,
-                 ReluPoolBackward, Gelu, Multiply, RowMoments, LayerNorm, LayerNormSums, LayerNormBackward, Attention,
-                 MergeAttention, AttentionBackward, SummariseLogits, CrossEntropy, SumSquares, AdamW, Sgd>;
+                 ReluPoolBackward, Gelu, GeluBackward, RowMoments, LayerNorm, LayerNormSums, LayerNormBackward,
+                 Attention, MergeAttention, AttentionBackward, SummariseLogits, CrossEntropy, SumSquares, AdamW, Sgd>;
 
 }  // namespace vit

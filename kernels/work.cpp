@@ -29,12 +29,11 @@ Work work(const WeightsChanged& /*op*/) { return {"weights changed"}; }
 Work work(const ColumnSum& op) { return {"column sum", 0, bytes(op.x)}; }
 Work work(const ReluPool& op) { return {"ReLU and pooling", 0, bytes(op.x, op.y, op.winners)}; }
 Work work(const ReluPoolBackward& op) { return {"ReLU and pooling backward", 0, bytes(op.dy, op.winners, op.dx)}; }
-Work work(const Gelu& op) { return {"GELU", 0, bytes(op.x, op.x, op.y)}; }
-Work work(const Multiply& op) { return {"multiply", 0, bytes(op.x, op.x, op.factor)}; }
+Work work(const Gelu& op) { return {"GELU", 0, bytes(op.x, op.y)}; }
+Work work(const GeluBackward& op) { return {"GELU backward", 0, bytes(op.saved, op.grad, op.grad)}; }
 Work work(const RowMoments& op) { return {"row moments", 0, bytes(op.x)}; }
 Work work(const LayerNorm& op) { return {"LayerNorm", 0, bytes(op.x, op.unit, op.y)}; }
 Work work(const LayerNormSums& op) { return {"LayerNorm sums", 0, bytes(op.dy, op.unit)}; }
-Work work(const LayerNormBackward& op) { return {"LayerNorm backward", 0, bytes(op.dy, op.unit, op.dx, op.dx)}; }
 Work work(const Attention& op) { return {"attention", 2 * flops(op.shape), bytes_in(op) + bytes(op.out)}; }
 Work work(const MergeAttention& op) { return {"merge attention", 0, bytes(op.more_out, op.out, op.out)}; }
 Work work(const SummariseLogits& op) { return {"summarise logits", 0, bytes(op.logits)}; }
@@ -45,6 +44,10 @@ Work work(const Sgd& op) { return {"SGD", 0, bytes_of(op.update) + 2 * bytes(op.
 
 Work work(const Copy& op) {
   return {op.dropout.active() || op.drop_path.active() ? "dropout" : "copy", 0, bytes(op.from, op.to, op.plus)};
+}
+
+Work work(const LayerNormBackward& op) {
+  return {"LayerNorm backward", 0, bytes(op.dy, op.unit, op.dx, op.dx, op.branch.to)};
 }
 
 Work work(const AttentionBackward& op) {
@@ -58,11 +61,15 @@ Work work(const Convolve& op) {
           2.0 * static_cast<double>(op.y.rows) * static_cast<double>(op.w.size()), bytes(op.x, op.w, op.y)};
 }
 
+// An epilogue adds its own operands. The result that it reads never has to reach memory.
 Work work(const MatMul& op) {
+  double written = bytes(op.out);
+  run_epilogue(op.epilogue, op.out, [&](const auto& epilogue) { written = work(epilogue).bytes - bytes(op.out); });
+  if (std::holds_alternative<Gelu>(op.epilogue)) written += bytes(op.out);  // which backward needs
   return {op.transpose_a   ? "product, weight gradient"
           : op.transpose_b ? "product, input gradient"
                            : "product, forward",
-          2.0 * static_cast<double>(op.a.size()) * static_cast<double>(op.out.cols), bytes(op.a, op.b, op.out)};
+          2.0 * static_cast<double>(op.a.size()) * static_cast<double>(op.out.cols), bytes(op.a, op.b) + written};
 }
 
 }  // namespace

@@ -199,10 +199,10 @@ void merge_attention(const MergeAttention& op, Range rows) {
       const MergedScores merged = merge_scores(log_sum_exp, op.more_log_sum_exp.row(task)[r % queries]);
       log_sum_exp = merged.log_sum_exp;
       float* out = op.out.row(r) + head * dim;
-      const float* more_out = op.more_out.row(r) + head * dim;
+      const Row more_out(op.more_out.col_range(Range{head, head + 1}.scaled(dim)), r);
       for_lanes(dim, [&](auto d, Index i) HWY_ATTR {
         const auto so_far = hn::LoadU(d, out + i);
-        hn::StoreU(hn::MulAdd(hn::LoadU(d, more_out + i) - so_far, hn::Set(d, merged.share), so_far), d, out + i);
+        hn::StoreU(hn::MulAdd(more_out.load(d, i) - so_far, hn::Set(d, merged.share), so_far), d, out + i);
       });
     }
   }

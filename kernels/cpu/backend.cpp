@@ -70,7 +70,7 @@ class CpuBackend final : public Backend {
   static void execute(const Copy& op) { by_rows(copy, op, op.to); }
   static void execute(const ExtractPatches& op) { by_rows(extract_patches, op, op.patches); }
   static void execute(const Gelu& op) { by_rows(gelu, op, op.x); }
-  static void execute(const Multiply& op) { by_rows(multiply, op, op.x); }
+  static void execute(const GeluBackward& op) { by_rows(gelu_backward, op, op.grad); }
   static void execute(const RowMoments& op) { by_rows(row_moments, op, op.x); }
   static void execute(const LayerNorm& op) { by_rows(layer_norm, op, op.x); }
   static void execute(const LayerNormSums& op) { by_rows(layer_norm_sums, op, op.dy); }
@@ -93,6 +93,12 @@ class CpuBackend final : public Backend {
   }
 
   void execute(const MatMul& op) {
+    multiply(op);
+    if (op.b_sums.given()) execute(ColumnSum{op.b, op.b_sums});
+    run_epilogue(op.epilogue, op.out, [](const auto& epilogue) { execute(epilogue); });
+  }
+
+  void multiply(const MatMul& op) {
     if (op.out.size() == 0) return;
     if (op.a.size() != 0) return multiplier_.run(op);
     if (!op.accumulate) execute(Zero{op.out});
@@ -121,6 +127,7 @@ class CpuBackend final : public Backend {
         sum_chunks(op.dy.rows, 2 * cols, [&](Range rows, float* sums) { layer_norm_backward(op, rows, sums); });
     add_rows(partial.col_range({0, cols}), op.d_gain);
     add_rows(partial.col_range({cols, 2 * cols}), op.d_bias);
+    if (op.branch.to.given()) execute(op.branch.reading(op.dx));
   }
 
   static void execute(const SumSquares& op) {

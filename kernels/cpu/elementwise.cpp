@@ -59,11 +59,12 @@ void transpose(const Tensor& from, const Tensor& to, Range rows) {
   by_element(rows, 0);
 }
 
-void multiply(const Multiply& op, Range rows) {
+void gelu_backward(const GeluBackward& op, Range rows) {
   for (Index r = rows.begin; r < rows.end; ++r) {
-    const Row x(op.x, r);
-    const Row factor(op.factor, r);
-    for_lanes(op.x.cols, [&](auto d, Index i) HWY_ATTR { x.store(d, i, x.load(d, i) * factor.load(d, i)); });
+    const Row grad(op.grad, r);
+    const Row derivative(op.saved, r);
+    for_lanes(op.grad.cols,
+              [&](auto d, Index i) HWY_ATTR { grad.store(d, i, grad.load(d, i) * derivative.load(d, i)); });
   }
 }
 
@@ -120,14 +121,14 @@ namespace vit::cpu {
 HWY_EXPORT(simd_target);
 HWY_EXPORT(copy);
 HWY_EXPORT(transpose);
-HWY_EXPORT(multiply);
+HWY_EXPORT(gelu_backward);
 HWY_EXPORT(column_sum);
 HWY_EXPORT(gelu);
 
 const char* simd_target() { return HWY_DYNAMIC_DISPATCH(simd_target)(); }
 void copy(const Copy& op, Range rows) { HWY_DYNAMIC_DISPATCH(copy)(op, rows); }
 void transpose(const Tensor& from, const Tensor& to, Range rows) { HWY_DYNAMIC_DISPATCH(transpose)(from, to, rows); }
-void multiply(const Multiply& op, Range rows) { HWY_DYNAMIC_DISPATCH(multiply)(op, rows); }
+void gelu_backward(const GeluBackward& op, Range rows) { HWY_DYNAMIC_DISPATCH(gelu_backward)(op, rows); }
 void column_sum(const Tensor& x, Range rows, float* sums) { HWY_DYNAMIC_DISPATCH(column_sum)(x, rows, sums); }
 void gelu(const Gelu& op, Range rows) { HWY_DYNAMIC_DISPATCH(gelu)(op, rows); }
 

@@ -10,8 +10,8 @@ const char* simd_target();
 
 void copy(const Copy& op, Range rows);
 void transpose(const Tensor& from, const Tensor& to, Range rows);  // f32; the rows are those of `from`
-void multiply(const Multiply& op, Range rows);
 void gelu(const Gelu& op, Range rows);
+void gelu_backward(const GeluBackward& op, Range rows);
 void column_sum(const Tensor& x, Range rows, float* sums);
 void extract_patches(const ExtractPatches& op, Range rows);
 

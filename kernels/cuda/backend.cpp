@@ -148,13 +148,22 @@ class GpuBackend final : public CudaBackend {
   void execute(const auto& op) { launch(queue_.stream(), op); }
   void execute(const Upload& op) { queue_.upload(op.from, op.to.data, op.to.bytes()); }
   void execute(const Download& op) { queue_.download(op.from.data, op.to, op.from.bytes()); }
-  void execute(const MatMul& op) { products_.run(op); }
   void execute(const ColumnSum& op) { launch(queue_.stream(), op, tally()); }
-  void execute(const LayerNormBackward& op) { launch(queue_.stream(), op, tally()); }
   void execute(const SumSquares& op) { launch(queue_.stream(), op, tally()); }
   void execute(const Attention& op) { attend(op, op.shape); }
   void execute(const AttentionBackward& op) { attend(op, op.forward.shape); }
   static void execute(const WeightsChanged& /*op*/) {}
+
+  void execute(const MatMul& op) {
+    products_.run(op);
+    if (op.b_sums.given()) execute(ColumnSum{op.b, op.b_sums});
+    run_epilogue(op.epilogue, op.out, [this](const auto& epilogue) { this->execute(epilogue); });
+  }
+
+  void execute(const LayerNormBackward& op) {
+    launch(queue_.stream(), op, tally());
+    if (op.branch.to.given()) execute(op.branch.reading(op.dx));
+  }
 
   void execute(const Convolve& op) {
     if (!convolutions_ || !convolutions_(op)) launch(queue_.stream(), op);

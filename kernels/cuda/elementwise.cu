@@ -9,9 +9,9 @@ __global__ void copy(const Copy op) {
   if (row < op.to.rows) copy_quad(op, row, col);
 }
 
-__global__ void multiply(const Multiply op) {
-  const auto [row, col] = own_quad(op.x);
-  store(op.x, row, col, load(op.x, row, col) * load(op.factor, row, col));
+__global__ void gelu_backward(const GeluBackward op) {
+  const auto [row, col] = own_quad(op.grad);
+  store(op.grad, row, col, load(op.grad, row, col) * load(op.saved, row, col));
 }
 
 struct BiasedGelu {
@@ -86,7 +86,7 @@ void launch(cudaStream_t stream, const Zero& op) {
 }
 
 void launch(cudaStream_t stream, const Copy& op) { by_quads(copy, stream, op.to, op); }
-void launch(cudaStream_t stream, const Multiply& op) { by_quads(multiply, stream, op.x, op); }
+void launch(cudaStream_t stream, const GeluBackward& op) { by_quads(gelu_backward, stream, op.grad, op); }
 void launch(cudaStream_t stream, const Gelu& op, const Tensor& bias) { by_quads(gelu, stream, op.x, {op, bias}); }
 void launch(cudaStream_t stream, const ExtractPatches& op) { by_quads(extract_patches, stream, op.patches, op); }
 

@@ -32,7 +32,7 @@ void launch(cudaStream_t stream, const Copy& op);
 void launch(cudaStream_t stream, const ExtractPatches& op);
 void launch(cudaStream_t stream, const MatMul& op);                         // for what cuBLASLt turns down
 void launch(cudaStream_t stream, const Gelu& op, const Tensor& bias = {});  // of x + bias
-void launch(cudaStream_t stream, const Multiply& op);
+void launch(cudaStream_t stream, const GeluBackward& op);
 void launch(cudaStream_t stream, const Convolve& op);  // for what cuDNN turns down
 void launch(cudaStream_t stream, const SwapChannels& op);
 void launch(cudaStream_t stream, const ReluPool& op);

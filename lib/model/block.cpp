@@ -33,8 +33,8 @@ Block::Saved Block::forward(const Pass& pass, const Tensor& stream) const {
   const Saved saved = recompute(pass, stream);
   const Arena::Scope scope(context_.scratch);
   const Tensor kept = stream_.select(stream, kept_);
-  const Tensor branch = down_.forward({pass.samples, kept_}, saved.activation, context_.scratch, DType::f32);
-  mlp_dropout_.apply(pass, kept_, branch, kept, kept);
+  down_.forward({pass.samples, kept_}, saved.activation, context_.scratch, DType::f32,
+                mlp_dropout_.add_to(pass, kept_, kept));
   return saved;
 }
 
@@ -52,41 +52,40 @@ Block::Saved Block::recompute(const Pass& pass, const Tensor& stream) const {
   const Tensor queries =
       query_ ? query_->forward(rows, stream_.select(normed, kept_), qkv_home, context_.compute) : keys;
   saved.attention = attention_->forward(pass.samples, {queries, keys}, probability_dropout_.during(pass), pass.tape);
-  const Tensor branch = attention_out_.forward(rows, saved.attention.out, scratch, DType::f32);
-  attention_dropout_.apply(pass, kept_, branch, kept, kept);
+  attention_out_.forward(rows, saved.attention.out, scratch, DType::f32, attention_dropout_.add_to(pass, kept_, kept));
 
   saved.mlp_norm = mlp_norm_.forward(kept, pass.tape);
-  saved.slope = up_.forward(rows, saved.mlp_norm.y, pass.tape, context_.compute);
-  saved.activation = pass.tape.take(saved.slope.rows, saved.slope.cols, context_.compute);
-  context_.run(Gelu{model_.hidden_act, saved.slope, saved.activation});
+  saved.activation = up_.take_y(rows, pass.tape, context_.compute);
+  saved.gelu = up_.forward(rows, saved.mlp_norm.y, pass.tape, context_.compute,
+                           Gelu{.form = model_.hidden_act, .y = saved.activation});
   return saved;
 }
 
 void Block::backward(const Pass& pass, const Saved& saved, const Tensor& d_stream) const {
+  const Arena::Scope scope(context_.scratch);
+  const DType compute = context_.compute;
   const Rows rows{pass.samples, kept_};
   const Tensor d_kept = stream_.select(d_stream, kept_);
+  const Copy to_attention = attention_dropout_.branch_gradient_operation(pass, kept_, d_kept);
   {
-    const Arena::Scope scope(context_.scratch);
+    const Arena::Scope mlp_scope(context_.scratch);
     const Tensor d_branch = mlp_dropout_.branch_gradient(pass, kept_, d_kept);
-    const Tensor d_hidden = down_.backward(rows, saved.activation, d_branch, context_.compute, pass.stash);
-    context_.run(Multiply{d_hidden, saved.slope});
-    const Tensor d_normed = up_.backward(rows, saved.mlp_norm.y, d_hidden, DType::f32, pass.stash);
-    mlp_norm_.backward(saved.mlp_norm, d_normed, d_kept);
+    const Tensor d_hidden = down_.backward(rows, saved.activation, d_branch, compute, pass.stash,
+                                           GeluBackward{model_.hidden_act, saved.gelu});
+    const Tensor d_normed = up_.backward(rows, saved.mlp_norm.y, d_hidden, compute, pass.stash);
+    mlp_norm_.backward(saved.mlp_norm, d_normed, d_kept, to_attention);
   }
-  {
-    const Arena::Scope scope(context_.scratch);
-    const Tensor d_branch = attention_dropout_.branch_gradient(pass, kept_, d_kept);
-    const Tensor d_mixed = attention_out_.backward(rows, saved.attention.out, d_branch, context_.compute, pass.stash);
-    const Qkv d_qkv = attention_->backward(saved.attention, d_mixed);
-    const Tensor normed = saved.attention_norm.y;
-    const Tensor d_normed = qkv_.backward({pass.samples, tokens_}, normed, d_qkv.keys, DType::f32, pass.stash);
-    if (query_) {
-      const Tensor more = query_->backward(rows, stream_.select(normed, kept_), d_qkv.queries, DType::f32, pass.stash);
-      const Tensor d_queried = stream_.select(d_normed, kept_);
-      context_.run(Copy{.from = more, .to = d_queried, .plus = d_queried});
-    }
-    attention_norm_.backward(saved.attention_norm, d_normed, d_stream);
+  const Tensor d_branch = to_attention.to.given() ? to_attention.to : d_kept;
+  const Tensor d_mixed = attention_out_.backward(rows, saved.attention.out, d_branch, compute, pass.stash);
+  const Qkv d_qkv = attention_->backward(saved.attention, d_mixed);
+  const Tensor normed = saved.attention_norm.y;
+  const Tensor d_normed = qkv_.backward({pass.samples, tokens_}, normed, d_qkv.keys, compute, pass.stash);
+  if (query_) {
+    const Tensor d_queried = stream_.select(d_normed, kept_);
+    query_->backward(rows, stream_.select(normed, kept_), d_qkv.queries, DType::f32, pass.stash,
+                     Copy{.to = d_queried, .plus = d_queried});
   }
+  attention_norm_.backward(saved.attention_norm, d_normed, d_stream);
 }
 
 }  // namespace vit

@@ -17,7 +17,7 @@ class Block {
     Norm::Saved attention_norm;
     SelfAttention::Saved attention;
     Norm::Saved mlp_norm;
-    Tensor slope;  // of the activation
+    Tensor gelu;  // what its backward needs
     Tensor activation;
   };
 

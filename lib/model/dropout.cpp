@@ -19,17 +19,21 @@ DropoutSite DropoutSite::after_branch(Context& context, const Config& config, Pu
   return site;
 }
 
-void DropoutSite::apply(const Pass& pass, Range tokens, const Tensor& from, const Tensor& to,
-                        const Tensor& plus) const {
-  context_.run(Copy{from, to, plus, during(pass), stream_.window({pass.samples, tokens}),
-                    pass.training ? drop_path_ : Dropout{}});
+Copy DropoutSite::operation(const Pass& pass, Range tokens, const Tensor& from, const Tensor& to,
+                            const Tensor& plus) const {
+  return {from, to, plus, during(pass), stream_.window({pass.samples, tokens}), pass.training ? drop_path_ : Dropout{}};
 }
 
 Tensor DropoutSite::branch_gradient(const Pass& pass, Range tokens, const Tensor& d_stream) const {
-  if (!dropout_.active() && !drop_path_.active() && context_.compute == d_stream.dtype) return d_stream;
-  const Tensor d_branch = context_.scratch.take(d_stream.rows, d_stream.cols, context_.compute);
-  apply(pass, tokens, d_stream, d_branch);
-  return d_branch;
+  const Copy copy = branch_gradient_operation(pass, tokens, d_stream);
+  if (!copy.to.given()) return d_stream;
+  context_.run(copy.reading(d_stream));
+  return copy.to;
+}
+
+Copy DropoutSite::branch_gradient_operation(const Pass& pass, Range tokens, const Tensor& d_stream) const {
+  if (!dropout_.active() && !drop_path_.active() && context_.compute == d_stream.dtype) return {};
+  return operation(pass, tokens, {}, context_.scratch.take(d_stream.rows, d_stream.cols, context_.compute));
 }
 
 }  // namespace vit

@@ -28,7 +28,7 @@ void Embedding::forward(const Pass& pass, const Tensor& stream, Saved& saved) co
   context_.run(Copy{.from = class_token_.value.repeated(class_tokens.rows), .to = class_tokens});
   context_.run(
       Copy{.from = positions_.value.reshaped(1, samples.cols).repeated(samples.rows), .to = samples, .plus = samples});
-  dropout_.apply(pass, tokens_, x, stream);
+  context_.run(dropout_.operation(pass, tokens_, x, stream));
 }
 
 void Embedding::backward(const Pass& pass, const Saved& saved, const Tensor& d_stream) const {

@@ -17,12 +17,13 @@ Linear::Linear(Context& context, const std::string& name, const ProductPlan& pla
       w_group_(context.groups.over(plan_.w_panels.axes)) {}
 
 // Y = the sum over panels p of X_p W_p
-Tensor Linear::forward(const Rows& rows, const Tensor& x, Arena& home, DType dtype) const {
-  const Tensor y = home.take(plan_.y.shard(context_.place, rows).size(), weight_.cols(), dtype);
+Tensor Linear::forward(const Rows& rows, const Tensor& x, Arena& home, DType dtype, const Epilogue& epilogue) const {
+  const Tensor y = take_y(rows, home, dtype);
   const Arena::Scope scope(context_.scratch);
   PanelReader w_panels(context_, w_side(weight_.operand()));
   PanelReader x_panels(context_, x_side(x_rows_.gather(input_rows(rows), x)));
   const Tensor term = y_rows_.term(rows, y, panels() > 1);
+  const bool fused = y_rows_.is_local() && term.dtype == y.dtype;
   for (std::size_t p = 0; p < panels(); ++p) {
     multiply(context_,
              {.a = x_panels.read(p),
@@ -30,22 +31,27 @@ Tensor Linear::forward(const Rows& rows, const Tensor& x, Arena& home, DType dty
               .out = term,
               .bias = p == 0 && plan_.adds_bias ? bias_.value : Tensor{},
               .accumulate = p > 0,
-              .b_is_weight = reads_stored_weight()},
+              .b_is_weight = reads_stored_weight(),
+              .epilogue = fused && p + 1 == panels() ? epilogue : Epilogue{}},
              window_);
   }
   y_rows_.finish(y_rows_.start_sum(rows, term), y);
+  if (!fused) run_epilogue(epilogue, y, [this](const Op& op) { context_.run(op); });
   return y;
 }
 
-Tensor Linear::backward(const Rows& rows, const Tensor& x, const Tensor& dy, DType dtype, Stash* stash) const {
+Tensor Linear::backward(const Rows& rows, const Tensor& x, const Tensor& dy, DType dtype, Stash* stash,
+                        const Epilogue& epilogue) const {
   const Tensor dx = context_.scratch.take(x.rows, x.cols, dtype);
   const Arena::Scope scope(context_.scratch);
   const Tensor gathered_dy = y_rows_.gather(rows, dy);
   const Tensor term = x_rows_.term(input_rows(rows), dx, false);
-  backward_input(gathered_dy, term);
+  const bool fused = x_rows_.is_local() && x_group_.size() == 1 && panels() == 1;
+  backward_input(gathered_dy, term, fused ? epilogue : Epilogue{});
   const RowExchange::Sum sum = x_rows_.start_sum(input_rows(rows), term);  // travels during the next product
   stash != nullptr ? stash->add(*this, rows, x, dy) : backward_weight(rows, x, gathered_dy);
   x_rows_.finish(sum, dx);
+  if (!fused) run_epilogue(epilogue, dx, [this](const Op& op) { context_.run(op); });
   return dx;
 }
 
@@ -55,13 +61,17 @@ void Linear::backward_parameters(const Rows& rows, const Tensor& x, const Tensor
 }
 
 // dX_p = dY W_p'
-void Linear::backward_input(const Tensor& gathered_dy, const Tensor& term) const {
+void Linear::backward_input(const Tensor& gathered_dy, const Tensor& term, const Epilogue& epilogue) const {
   const Arena::Scope scope(context_.scratch);
   PanelReader w_panels(context_, w_side(weight_.operand()));
   PanelSummer dx_panels(context_, x_side(term), PanelSummer::Into::overwrite);
   for (std::size_t p = 0; p < panels(); ++p) {
     dx_panels.add(p,
-                  {.a = gathered_dy, .b = w_panels.read(p), .transpose_b = true, .b_is_weight = reads_stored_weight()},
+                  {.a = gathered_dy,
+                   .b = w_panels.read(p),
+                   .transpose_b = true,
+                   .b_is_weight = reads_stored_weight(),
+                   .epilogue = epilogue},
                   window_);
   }
 }
@@ -72,9 +82,11 @@ void Linear::backward_weight(const Rows& rows, const Tensor& x, const Tensor& ga
   PanelReader x_panels(context_, x_side(x_rows_.gather(input_rows(rows), x)));
   const Tensor dw = weight_.accumulator();
   PanelSummer dw_panels(context_, w_side(dw), PanelSummer::Into::accumulate);
-  context_.run(ColumnSum{gathered_dy, bias_.grad});
-  for (std::size_t p = 0; p < panels(); ++p)
-    dw_panels.add(p, {.a = x_panels.read(p), .b = gathered_dy, .transpose_a = true}, window_);
+  for (std::size_t p = 0; p < panels(); ++p) {
+    dw_panels.add(
+        p, {.a = x_panels.read(p), .b = gathered_dy, .transpose_a = true, .b_sums = p == 0 ? bias_.grad : Tensor{}},
+        window_);
+  }
   weight_.settle(dw);
 }
 

@@ -24,17 +24,23 @@ class Linear {
 
   const ProductPlan& plan() const { return plan_; }
 
-  // Takes Y from `home`.
-  Tensor forward(const Rows& rows, const Tensor& x, Arena& home, DType dtype) const;
+  // Room for this rank's shard of Y.
+  Tensor take_y(const Rows& rows, Arena& home, DType dtype) const {
+    return home.take(plan_.y.shard(context_.place, rows).size(), weight_.cols(), dtype);
+  }
 
-  // Takes dX from scratch. With a stash, the parameters' gradients are left for later.
-  Tensor backward(const Rows& rows, const Tensor& x, const Tensor& dy, DType dtype, Stash* stash) const;
+  // Takes Y from `home`. An epilogue is part of the last matmul if that completes Y, and otherwise runs after the sum.
+  Tensor forward(const Rows& rows, const Tensor& x, Arena& home, DType dtype, const Epilogue& epilogue = {}) const;
+
+  // Takes dX from scratch, and runs the epilogue on it. With a stash, the parameters' gradients are left for later.
+  Tensor backward(const Rows& rows, const Tensor& x, const Tensor& dy, DType dtype, Stash* stash,
+                  const Epilogue& epilogue = {}) const;
 
   // For a layer whose input needs no gradient, and for a stash.
   void backward_parameters(const Rows& rows, const Tensor& x, const Tensor& dy, Stash* stash) const;
 
  private:
-  void backward_input(const Tensor& gathered_dy, const Tensor& term) const;
+  void backward_input(const Tensor& gathered_dy, const Tensor& term, const Epilogue& epilogue) const;
   void backward_weight(const Rows& rows, const Tensor& x, const Tensor& gathered_dy) const;
 
   PanelSource x_side(const Tensor& x) const { return {plan_.x_panels, x_group_, x, PanelSource::KDim::cols}; }

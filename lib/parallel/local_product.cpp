@@ -25,6 +25,8 @@ void multiply(Context& context, const MatMul& product, const std::optional<Slidi
   op.window = *window;
   op.rounded = context.compute != DType::f32;
   context.run(op);
+  if (product.b_sums.given()) context.run(ColumnSum{product.b, product.b_sums});
+  run_epilogue(product.epilogue, product.out, [&](const Op& epilogue) { context.run(epilogue); });
 }
 
 }  // namespace vit

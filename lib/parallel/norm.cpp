@@ -34,7 +34,7 @@ Norm::Saved Norm::forward(const Tensor& x, Arena& tape) const {
   return saved;
 }
 
-void Norm::backward(const Saved& saved, const Tensor& dy, const Tensor& dx) const {
+void Norm::backward(const Saved& saved, const Tensor& dy, const Tensor& dx, const Copy& branch) const {
   const Arena::Scope scope(context_.scratch);
   Tensor sums;
   if (features_.size() > 1) {
@@ -50,7 +50,8 @@ void Norm::backward(const Saved& saved, const Tensor& dy, const Tensor& dx) cons
                                  .all_features = gain_.spec.cols.size(),
                                  .dx = dx,
                                  .d_gain = gain_.grad,
-                                 .d_bias = bias_.grad});
+                                 .d_bias = bias_.grad,
+                                 .branch = branch});
 }
 
 }  // namespace vit

@@ -18,7 +18,9 @@ class Norm {
   Norm(Context& context, const std::string& name, const Layout& layout, Index features, double eps);
 
   Saved forward(const Tensor& x, Arena& tape) const;
-  void backward(const Saved& saved, const Tensor& dy, const Tensor& dx) const;  // adds to dx
+
+  // Adds to dx. In the same pass, `branch` can read the new dx: see LayerNormBackward.
+  void backward(const Saved& saved, const Tensor& dy, const Tensor& dx, const Copy& branch = {}) const;
 
  private:
   Context& context_;

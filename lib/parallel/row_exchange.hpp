@@ -11,6 +11,8 @@ class RowExchange {
  public:
   RowExchange(Context& context, const Layout& multiplied, const UnsplitOperand& plan);
 
+  bool is_local() const { return whole_.size() == 1 && split_.size() == 1; }  // so that nothing is exchanged
+
   Tensor gather(const Rows& rows, const Tensor& stored) const;
 
   // Where this rank's term of the sum goes: `stored` itself if that will do, and otherwise f32 scratch.

@@ -13,9 +13,22 @@ const Attention* attention_of(const Op& op) {
   return backward != nullptr ? &backward->forward : std::get_if<Attention>(&op);
 }
 
+// The Copy that an operation is or carries.
+const Copy* copy_of(const Op& op) {
+  if (const auto* matmul = std::get_if<MatMul>(&op)) return std::get_if<Copy>(&matmul->epilogue);
+  const auto* norm = std::get_if<LayerNormBackward>(&op);
+  return norm != nullptr ? &norm->branch : std::get_if<Copy>(&op);
+}
+
+// The rate of a matmul or a convolution includes reading its operands and writing its result, but no epilogue.
+double bytes_outside_rate(const Op& op, const Work& work) {
+  if (const auto* matmul = std::get_if<MatMul>(&op))
+    return work.bytes - static_cast<double>(matmul->a.bytes() + matmul->b.bytes() + matmul->out.bytes());
+  return std::holds_alternative<Convolve>(op) ? 0 : work.bytes;
+}
+
 double random_draws(const Op& op, double flops) {
-  if (const auto* copy = std::get_if<Copy>(&op))
-    return copy->dropout.active() ? static_cast<double>(copy->to.size()) : 0;
+  if (const Copy* copy = copy_of(op)) return copy->dropout.active() ? static_cast<double>(copy->to.size()) : 0;
   const Attention* attention = attention_of(op);
   if (attention == nullptr || !attention->dropout.active()) return 0;
   return flops / static_cast<double>((std::holds_alternative<Attention>(op) ? 4 : 8) * attention->shape.head_dim);
@@ -129,8 +142,7 @@ void Clock::run(const Op& op) {
   const Work work = work_of(op);
   if (work.bytes == 0) return;
   const double products = work.flops > 0 ? product_seconds(op, work.flops) : 0;
-  const bool in_rate = work.flops > 0 && attention_of(op) == nullptr;  // a product's rate includes reading its operands
-  const double passes = (in_rate ? 0 : work.bytes / (machine_.memory_gb_per_second * 1e9)) +
+  const double passes = bytes_outside_rate(op, work) / (machine_.memory_gb_per_second * 1e9) +
                         random_draws(op, work.flops) / (machine_.dropout_giga_per_second * 1e9);
   const double overhead = machine_.operation_us * 1e-6;
   spent_.flops += work.flops;

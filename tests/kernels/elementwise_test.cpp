@@ -75,7 +75,7 @@ TEST_CASE("stochastic depth drops whole samples, by their global position", "[ke
   });
 }
 
-TEST_CASE("GELU and its slope, in both forms", "[kernels]") {
+TEST_CASE("GELU and its derivative, in both forms", "[kernels]") {
   on_every_backend([](Bench& bench) {
     for (const GeluForm form : {GeluForm::erf, GeluForm::tanh}) {
       const auto gelu = [&](double x) {
@@ -85,32 +85,29 @@ TEST_CASE("GELU and its slope, in both forms", "[kernels]") {
       };
       const Matrix x = bench.random(40, 53, 4);
       Matrix y = x;
-      Matrix slope = x;
+      Matrix grad = x;
+      Matrix twos = x;  // a gradient that adds no rounding
+      std::ranges::fill(twos.values, 2);
       for (double& value : y.values) value = gelu(value);
-      for (double& value : slope.values) value = (gelu(value + 1e-6) - gelu(value - 1e-6)) / 2e-6;
+      for (double& value : grad.values) value = (gelu(value + 1e-6) - gelu(value - 1e-6)) / 1e-6;
       const Gelu op{form, bench.put(x), bench.blank(x.rows, x.cols, bench.dtype())};
       bench.run(op);
       CHECK(bench.error(op.y, y, 2e-7) <= 1);
-      CHECK(bench.error(op.x, slope) <= 1);
+      const GeluBackward backward{form, op.x, bench.put(twos)};
+      bench.run(backward);
+      CHECK(bench.error(backward.grad, grad) <= 1);
     }
   });
 }
 
-TEST_CASE("products of elements, column sums and zeros", "[kernels]") {
+TEST_CASE("column sums and zeros", "[kernels]") {
   on_every_backend([](Bench& bench) {
     for (const Index rows : {0, 1, 2100}) {
       const Matrix x = bench.random(rows, 35);
-      Matrix product = bench.random(rows, 35);
       Matrix sums = bench.random(1, 35);
-      const Multiply multiply{bench.put(product), bench.put(x)};
       const ColumnSum sum{bench.put(x), bench.put(sums, DType::f32)};
-      bench.run(multiply);
       bench.run(sum);
-      for (std::size_t i = 0; i < x.values.size(); ++i) {
-        product.values[i] *= x.values[i];
-        sums.values[i % 35] += x.values[i];
-      }
-      CHECK(bench.error(multiply.x, product) <= 1);
+      for (std::size_t i = 0; i < x.values.size(); ++i) sums.values[i % 35] += x.values[i];
       CHECK(bench.error(sum.sums, sums) <= 1);
       bench.run(Zero{sum.x});
       CHECK(bench.error(sum.x, Matrix(rows, 35)) == 0);

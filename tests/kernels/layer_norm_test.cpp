@@ -68,7 +68,7 @@ void check_norm(Bench& bench, const std::vector<Range>& parts) {
   p.unit = bench.get(unit);
   p.dx = bench.random(kRows, kCols);
   p.d_gain = p.d_bias = bench.random(1, kCols);
-  const Tensor dy = bench.put(p.dy, DType::f32);
+  const Tensor dy = bench.put(p.dy);
   const Tensor dx = bench.put(p.dx, DType::f32);
   const Tensor d_gain = bench.put(p.d_gain, DType::f32);
   const Tensor d_bias = bench.put(p.d_bias, DType::f32);
@@ -78,15 +78,20 @@ void check_norm(Bench& bench, const std::vector<Range>& parts) {
     bench.run(LayerNormSums{dy.col_range(part), unit.col_range(part), gain.col_range(part), own});
     bench.run(Copy{.from = own, .to = sums, .plus = sums});
   }
+  const Tensor d_branch = bench.blank(kRows, kCols, bench.dtype());
+  const Dropout dropout{0.3F, {42, Purpose::mlp_dropout, 3}, bench.put_raw<StepState>({{.step = 7}}).row<StepState>(0)};
   for (const Range& part : parts) {
+    const Copy branch{.to = d_branch.col_range(part), .dropout = dropout, .window = {0, {0, 1}, 1, part.begin, kCols}};
     bench.run(LayerNormBackward{dy.col_range(part), unit.col_range(part), inv_std, gain.col_range(part),
                                 split ? sums : Tensor{}, kCols, dx.col_range(part), d_gain.col_range(part),
-                                d_bias.col_range(part)});
+                                d_bias.col_range(part), branch});
   }
   p.backward();
   CHECK(bench.error(dx, p.dx, 1e-5) <= 1);
   CHECK(bench.error(d_gain, p.d_gain) <= 1);
   CHECK(bench.error(d_bias, p.d_bias) <= 1);
+  for (Index i = 0; i < kRows * kCols; ++i) p.dx.values[i] *= dropout_factor(dropout, 7, i);
+  CHECK(bench.error(d_branch, p.dx, 1e-5) <= 1);
 }
 
 TEST_CASE("LayerNorm on whole rows, and on uneven and empty parts", "[kernels]") {

@@ -18,6 +18,7 @@ Matrix product(const Matrix& a, const Matrix& b, const MatMul& op, Matrix out) {
   return out;
 }
 
+// With a weight, the result is in the compute type, and otherwise f32.
 void check_product(Bench& bench, Index m, Index k, Index n, MatMul op, bool biased) {
   INFO(m << " x " << k << " x " << n << ", flags " << op.transpose_a << op.transpose_b << op.accumulate << biased);
   const Matrix a = op.transpose_a ? bench.random(k, m) : bench.random(m, k);
@@ -26,11 +27,21 @@ void check_product(Bench& bench, Index m, Index k, Index n, MatMul op, bool bias
   Matrix start = op.accumulate ? bench.random(m, n) : Matrix(m, n);
   op.a = bench.put(a);
   op.b = bench.put(b);
-  op.out = op.accumulate ? bench.put(start, DType::f32) : bench.blank(m, n, bench.dtype());
+  const DType dtype = op.b_is_weight ? bench.dtype() : DType::f32;
+  op.out = op.accumulate ? bench.put(start, dtype) : bench.blank(m, n, dtype);
+  Matrix b_sums = bench.random(1, n);
+  if (op.transpose_a && !op.transpose_b) op.b_sums = bench.put(b_sums, DType::f32);
   if (biased) op.bias = bench.put(bias, DType::f32);
   bench.run(op);
   for (Index i = 0; i < m * n; ++i) start.values[i] += bias.values[i % n];
-  CHECK(bench.error(op.out, product(a, b, op, start), 4e-6) <= 1);
+  // A GPU may round before it adds the bias, or between the parts of a split sum. The error is then that of a
+  // rounding at the size of the terms, and not of their sum.
+  const bool rounds_twice = test_device() == "cuda" && dtype != DType::f32;
+  const double slack = !rounds_twice ? 4e-6 : dtype == DType::f16 ? 0x1p-11 : 0x1p-8;
+  CHECK(bench.error(op.out, product(a, b, op, start), slack) <= 1);
+  if (!op.b_sums.given()) return;
+  for (Index i = 0; i < k * n; ++i) b_sums.values[i % n] += b.values[i];
+  CHECK(bench.error(op.b_sums, b_sums, 4e-6) <= 1);
 }
 
 TEST_CASE("products of every form, with thin, empty and large shapes", "[kernels]") {
@@ -42,6 +53,7 @@ TEST_CASE("products of every form, with thin, empty and large shapes", "[kernels
       bench.set_gap(gap);
       for (const auto& [m, k, n] : shapes) {
         check_product(bench, m, k, n, {.b_is_weight = true}, true);
+        check_product(bench, m, k, n, {}, true);
         check_product(bench, m, k, n, {.accumulate = true}, false);
         check_product(bench, m, k, n, {.transpose_b = true, .b_is_weight = true}, false);
         check_product(bench, m, k, n, {.transpose_a = true, .accumulate = true}, false);
