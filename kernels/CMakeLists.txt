@@ -12,6 +12,7 @@ add_library(vit_kernels STATIC
   cpu/pooling.cpp
   cpu/strip_kernels.cpp
   cpu/strip_product.cpp
+  cpu/team.cpp
   work.cpp)
 target_include_directories(vit_kernels SYSTEM PRIVATE ${DNNL_INCLUDE_DIR})
 target_link_libraries(vit_kernels PRIVATE ${DNNL_LIBRARY} hwy::hwy OpenMP::OpenMP_CXX)

@@ -8,6 +8,7 @@
 #include "kernels/cpu/matmul.hpp"
 #include "kernels/cpu/memory.hpp"
 #include "kernels/cpu/pooling.hpp"
+#include "kernels/cpu/team.hpp"
 #include "kernels/cpu/threads.hpp"
 
 namespace vit::cpu {
@@ -44,7 +45,7 @@ void by_elements(void (*kernel)(const Operation&, Range), const Operation& op) {
 
 class CpuBackend final : public Backend {
  public:
-  explicit CpuBackend(int threads) : threads_(threads) { omp_set_num_threads(threads); }
+  explicit CpuBackend(int threads) : threads_(start_team(threads)) {}
 
   std::string description() const override {
     return std::string("cpu, ") + simd_target() + ", " + Multiplier::library() + ", " + std::to_string(threads_) +

@@ -1,5 +1,7 @@
 #include "kernels/cpu/pooling.hpp"
 
+#include <cmath>
+
 #include "kernels/cpu/memory.hpp"
 #include "kernels/sliding.hpp"
 
@@ -15,13 +17,13 @@ const Index* tabulate(const Sliding& window) {
   return table;
 }
 
-// In words as wide as the floats and without a branch, so that the compiler uses vectors.
+// In words as wide as the floats and without a branch, so that the compiler uses vectors. NaN beats any number.
 void keep_larger(const float* __restrict x, std::int32_t tap, Index count, float* __restrict best,
                  std::int32_t* __restrict winners) {
   for (Index c = 0; c < count; ++c) {
-    const std::int32_t wins = x[c] > best[c] ? -1 : 0;
+    const std::int32_t wins = (x[c] > best[c] ? -1 : 0) | (std::isnan(x[c]) ? -1 : 0);
     winners[c] ^= (winners[c] ^ tap) & wins;
-    best[c] = std::max(best[c], x[c]);
+    best[c] = wins != 0 ? x[c] : best[c];
   }
 }
 

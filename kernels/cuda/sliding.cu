@@ -82,8 +82,9 @@ __global__ void relu_pool(const ReluPool op) {
   Four<std::uint8_t> winners{{kNoWinner, kNoWinner, kNoWinner, kNoWinner}};
   for_inputs(op.window, spot.row, [&](Index tap, Index row) {
     const Quad x = load(op.x, row, spot.col);
-    winners = each([&](int i) { return x[i] > best[i] ? static_cast<std::uint8_t>(tap) : winners[i]; });
-    best = each([&](int i) { return x[i] > best[i] ? x[i] : best[i]; });
+    const auto wins = [&](int i) { return x[i] > best[i] || std::isnan(x[i]); };
+    winners = each([&](int i) { return wins(i) ? static_cast<std::uint8_t>(tap) : winners[i]; });
+    best = each([&](int i) { return wins(i) ? x[i] : best[i]; });
   });
   store(op.y, spot.row, spot.col, best);
   write(op.winners.row<std::uint8_t>(spot.row) + spot.col, op.y.cols - spot.col, winners);
