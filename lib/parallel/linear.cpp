@@ -82,10 +82,14 @@ void Linear::backward_weight(const Rows& rows, const Tensor& x, const Tensor& ga
   PanelReader x_panels(context_, x_side(x_rows_.gather(input_rows(rows), x)));
   const Tensor dw = weight_.accumulator();
   PanelSummer dw_panels(context_, w_side(dw), PanelSummer::Into::accumulate);
+  // The ranks that split K each work out the bias's gradient, and must agree to the bit. A matmul's order of summing
+  // depends on its shape, so it can do that only where their shares are equal.
+  const UnsplitOperand& y = plan_.y_rows;
+  const bool fused = plan_.w_rows.count % context_.place.mesh().size(y.whole + y.on_samples + y.on_tokens) == 0;
+  if (!fused) context_.run(ColumnSum{gathered_dy, bias_.grad});
   for (std::size_t p = 0; p < panels(); ++p) {
-    dw_panels.add(
-        p, {.a = x_panels.read(p), .b = gathered_dy, .transpose_a = true, .b_sums = p == 0 ? bias_.grad : Tensor{}},
-        window_);
+    const Tensor b_sums = fused && p == 0 ? bias_.grad : Tensor{};
+    dw_panels.add(p, {.a = x_panels.read(p), .b = gathered_dy, .transpose_a = true, .b_sums = b_sums}, window_);
   }
   weight_.settle(dw);
 }
