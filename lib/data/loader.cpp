@@ -82,6 +82,12 @@ const Batch& Loader::get(Index number) {
   return current_;
 }
 
+const Batch* Loader::peek() const {
+  if (!reading_.valid()) return nullptr;
+  reading_.wait();
+  return ahead_.number == ahead_number_ ? &ahead_ : nullptr;
+}
+
 // Fisher and Yates, with each swap drawn from its position.
 void Loader::order_epoch(Index epoch) {
   if (epoch == std::exchange(ordered_epoch_, epoch)) return;
@@ -96,6 +102,7 @@ Index Loader::image_at(Index number, Index position) const {
 }
 
 void Loader::prepare(Index number, Batch& batch) {
+  batch.number = -1;  // until it is whole
   order_epoch(number / batches_per_epoch_);
   const Index first = number % batches_per_epoch_ * config_.train.batch_size;
   batch.size = std::min(config_.train.batch_size, dataset_.size() - first);
@@ -114,6 +121,7 @@ void Loader::prepare(Index number, Batch& batch) {
   }
   batch.resident = options_.resident;
   if (!batch.resident.given()) read_images(number, needs, batch);
+  batch.number = number;
 }
 
 void Loader::read_images(Index number, const BatchNeeds& needs, Batch& batch) {

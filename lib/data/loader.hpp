@@ -21,6 +21,7 @@ struct Batch {
   std::vector<Sample> samples;       // the needed ones
   std::vector<std::uint8_t> images;  // the needed ones, back to back
   Tensor resident;                   // given in their place: all of the data set's images, in the backend's memory
+  Index number = 0;
 };
 
 // Every image of a data set, one to a row.
@@ -52,6 +53,9 @@ class Loader {
 
   // `number` counts from 0 through all epochs. The batch is valid until the next call.
   const Batch& get(Index number);
+
+  // Waits for the batch after the last that was got. It is null if there is none, or if `get` is going to throw.
+  const Batch* peek() const;
 
  private:
   void prepare(Index number, Batch& batch);
