@@ -2,6 +2,7 @@
 
 #include "tests/kernels/bench.hpp"
 #include "tests/support/catch.hpp"
+#include "tests/support/helpers.hpp"
 
 namespace vit::test {
 namespace {
@@ -80,6 +81,12 @@ Attention prepare(Bench& bench, const Reference& r, DType out) {
           bench.blank(r.log_sum_exp.rows, r.log_sum_exp.cols, DType::f32)};
 }
 
+// Tensor cores round the probabilities and their gradients to the operands' type.
+double slack_for(const Bench& bench, double in_f32) {
+  if (test_device() != "cuda" || bench.dtype() == DType::f32) return in_f32;
+  return bench.dtype() == DType::f16 ? 0x1p-10 : 0x1p-7;
+}
+
 TEST_CASE("attention and its gradients, with offsets, dropout and several blocks of queries", "[kernels]") {
   on_every_backend([](Bench& bench) {
     const std::vector<AttentionShape> shapes{
@@ -92,15 +99,15 @@ TEST_CASE("attention and its gradients, with offsets, dropout and several blocks
         const Reference r = solved(bench, shape, probability);
         Attention op = prepare(bench, r, bench.dtype());
         bench.run(op);
-        CHECK(bench.error(op.out, r.out, 5e-6) <= 1);
+        CHECK(bench.error(op.out, r.out, slack_for(bench, 5e-6)) <= 1);
         CHECK(bench.error(op.log_sum_exp, r.log_sum_exp) <= 1);
 
         op.out = bench.put(r.out, DType::f32);  // so that its rounding is not part of the error
         const AttentionBackward backward{op, bench.put(r.d_out), bench.put(Matrix(r.queries.rows, r.queries.cols)),
                                          bench.put(Matrix(r.keys.rows, r.keys.cols))};
         bench.run(backward);
-        CHECK(bench.error(backward.d_queries, r.d_queries, 1e-5) <= 1);
-        CHECK(bench.error(backward.d_keys, r.d_keys, 1e-5) <= 1);
+        CHECK(bench.error(backward.d_queries, r.d_queries, slack_for(bench, 1e-5)) <= 1);
+        CHECK(bench.error(backward.d_keys, r.d_keys, slack_for(bench, 1e-5)) <= 1);
       }
     }
   });
@@ -144,7 +151,7 @@ TEST_CASE("attention over two blocks of keys merges into attention over both", "
       bench.run(op);
     }
     bench.run(MergeAttention{r.shape.head_dim, parts[1].out, parts[1].log_sum_exp, parts[0].out, parts[0].log_sum_exp});
-    CHECK(bench.error(parts[0].out, r.out, 5e-6) <= 1);
+    CHECK(bench.error(parts[0].out, r.out, slack_for(bench, 5e-6)) <= 1);
     CHECK(bench.error(parts[0].log_sum_exp, r.log_sum_exp) <= 1);
   });
 }
