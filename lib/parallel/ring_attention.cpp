@@ -6,6 +6,7 @@ namespace vit {
 namespace {
 
 // At turn t a rank has the keys and values of the member t places before it, as [samples x tokens, heads, k/v, dim].
+// Each turn's result is in the compute type, which is all that cuDNN writes, and they are merged in f32.
 class RingAttention final : public SelfAttention {
  public:
   using SelfAttention::SelfAttention;
@@ -27,16 +28,16 @@ class RingAttention final : public SelfAttention {
                           .log_sum_exp = tape.take(shape.samples.size() * heads, shape.queries.size(), DType::f32)};
     const MergeAttention merge{
         .head_dim = plan_.head_dim,
-        .more_out = scratch.take(queries.rows, whole.out.cols, DType::f32),
+        .more_out = scratch.take(queries.rows, whole.out.cols, context_.compute),
         .more_log_sum_exp = scratch.take(whole.log_sum_exp.rows, shape.queries.size(), DType::f32),
         .out = scratch.take(queries.rows, whole.out.cols, DType::f32),
         .log_sum_exp = whole.log_sum_exp};
     circulate(whole, [&](int turn, Attention part) {
       if (part.shape.keys.empty()) return;
-      part.out = turn == 0 ? merge.out : merge.more_out;
+      part.out = merge.more_out;
       part.log_sum_exp = turn == 0 ? merge.log_sum_exp : merge.more_log_sum_exp;
       context_.run(part);
-      if (turn > 0) context_.run(merge);
+      context_.run(turn == 0 ? Op(Copy{.from = part.out, .to = merge.out}) : merge);
     });
     context_.run(Copy{.from = merge.out, .to = whole.out});
     return {whole, whole.out};
@@ -50,8 +51,8 @@ class RingAttention final : public SelfAttention {
     const Qkv d_qkv = take_like(whole, context_.compute);
     const Arena::Scope scope(scratch);
     const Tensor d_queries = zeros(scratch.take(whole.queries.rows, whole.queries.cols, DType::f32));
-    const Tensor query_term = zeros(scratch.take(d_queries.rows, d_queries.cols, DType::f32));
-    const Tensor key_terms = largest_block(shape, DType::f32);
+    const Tensor query_term = zeros(scratch.take(d_queries.rows, d_queries.cols, context_.compute));
+    const Tensor key_terms = largest_block(shape, context_.compute);
     const Buffers d_keys{zeros(largest_block(shape, DType::f32)), largest_block(shape, DType::f32)};
     circulate(whole, [&](int turn, const Attention& part) {
       if (!shape.queries.empty() && !part.shape.keys.empty()) {
