@@ -7,7 +7,8 @@ if(NOT VIT_HAS_CUDA)
   return()
 endif()
 
-add_library(vit_cuda_host OBJECT backend.cpp convolutions.cpp fused_attention.cpp products.cpp queue.cpp runtime.cpp)
+add_library(vit_cuda_host OBJECT backend.cpp batched_attention.cpp convolutions.cpp cublas_lt.cpp fused_attention.cpp
+            launcher.cpp matmuls.cpp queue.cpp runtime.cpp)
 target_link_libraries(vit_cuda_host PRIVATE vit_cuda_headers fmt::fmt)
 # The frontend is a huge header with no hot code. -O1 drops its unused functions, whose calls would not link.
 set_source_files_properties(fused_attention.cpp PROPERTIES COMPILE_OPTIONS "-O1;-fno-inline;-fno-sanitize=all")

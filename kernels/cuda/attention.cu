@@ -1,194 +1,154 @@
-// Attention a tile of scores at a time, as in FlashAttention, so that no score reaches memory.
-// Backward has one kernel for the queries and one for the keys, so that each gradient has a single writer.
-#include "kernels/cuda/tiles.cuh"
+// Our part of attention on batched matmuls: the softmax between them, and the copies that stack their operands.
+#include "kernels/cuda/octets.cuh"
 
 namespace vit::cuda {
 namespace {
 
-// On a multiprocessor. It leaves each thread enough registers not to spill.
-[[maybe_unused]] constexpr int kResidentBlocks = 5;
-
-__shared__ Stage stage;
-
-// A block writes `span` tiles of a head's dimension. A head that is wider than that takes several blocks.
-template <int span>
-using Result = std::array<Patch, span>;
-
-template <int span>
-constexpr Index count_blocks(const AttentionHeads& op, Range tokens) {
-  return op.tasks() * ceil_div(tokens.size(), kTile) * ceil_div(op.shape.head_dim, Index{span} * kTile);
+template <class From, class To>
+__global__ void stack_heads(const StackHeads op) {
+  const auto [row, col] = own_pack<8>(op.stack);
+  if (row >= op.stack.rows) return;
+  const auto height = static_cast<unsigned>(op.height);
+  const Index token = op.first_token + static_cast<unsigned>(row) % height;
+  const Tensor head = op.heads[op.first_task + static_cast<unsigned>(row) / height];
+  if (op.unstack) {
+    store8<To>(head, token, col, load8<From>(op.stack, row, col));
+  } else {
+    store8<To>(op.stack, row, col, load8<From>(head, token, col));
+  }
 }
 
-struct Assignment {
-  Index task;
-  Index token;  // the first of a tile
-  Index dim;
+// A warp takes the scores of one query.
+class ScoreRow {
+ public:
+  __device__ explicit ScoreRow(const Softmax& op)
+      : task(op.first_task + static_cast<unsigned>(own_row()) / static_cast<unsigned>(op.height)),
+        query(op.first_query + static_cast<unsigned>(own_row()) % static_cast<unsigned>(op.height)),
+        scale(1 / sqrtf(static_cast<float>(op.shape.head_dim))),
+        op_(op) {}
+
+  __device__ bool is_padding() const { return query >= op_.shape.queries.size(); }
+  __device__ float& log_sum_exp() const { return op_.log_sum_exp.row(task)[query]; }
+
+  __device__ Octet scores(Index key) const {
+    const Octet products = load8<float>(op_.scores, own_row(), key);
+    const auto left = static_cast<int>(op_.shape.keys.size() - key);
+    return each<8>([&](int i) { return i < left ? products[i] * scale : kNoScore; });
+  }
+
+  __device__ Octet exponentials(Index key, float offset) const {
+    const Octet own = scores(key);
+    return each<8>([&](int i) { return expf(own[i] - offset); });
+  }
+
+  __device__ Octet kept(Index key) const {
+    if (!op_.dropout.active()) return each<8>([](int /*i*/) { return 1.0F; });
+    const AttentionShape& shape = op_.shape;
+    const auto heads = static_cast<unsigned>(shape.heads.size());
+    const Index head = (shape.samples.begin + task / heads) * shape.all_heads + shape.heads.begin + task % heads;
+    const Index row = head * shape.all_tokens + shape.queries.begin + query;
+    return dropout_factors(op_.dropout, row * shape.all_tokens + shape.keys.begin + key);
+  }
+
+  unsigned task;
+  Index query;
+  float scale;
+
+ private:
+  const Softmax& op_;
 };
 
-template <int span>
-__device__ Assignment own_assignment(const AttentionHeads& op, Range tokens) {
-  const Index across = ceil_div(op.shape.head_dim, Index{span} * kTile);
-  const Index down = ceil_div(tokens.size(), kTile);
-  return {blockIdx.x / across / down, blockIdx.x / across % down * kTile, blockIdx.x % across * span * kTile};
+template <class T>
+__device__ void clear_row(const Tensor& tensor) {
+  along_row<8>(tensor.cols, [&](Index col) { store8<T>(tensor, own_row(), col, {}); });
 }
 
-__device__ float scale_of(const AttentionHeads& op) { return 1 / sqrtf(static_cast<float>(op.shape.head_dim)); }
-
-// Rows are queries and columns are keys, here and below.
-__device__ Patch scores_of(const AttentionHeads& op, Index task, Index query, Index key) {
-  Patch scores = product(stage, op.q[task], false, op.k[task], true, query, key);
-  const Index keys_left = op.shape.keys.size() - key - patch_col();
-#pragma unroll
-  for (Quad& row : scores) row = each([&](int j) { return j < keys_left ? row[j] * scale_of(op) : kNoScore; });
-  return scores;
+// Passes after the first find the row in cache.
+template <class T>
+__global__ void softmax(const Softmax op) {
+  if (own_row() >= op.scores.rows) return;
+  const ScoreRow row(op);
+  if (row.is_padding()) return clear_row<T>(op.weights);
+  float max = kNoScore;
+  along_row<8>(op.scores.cols, [&](Index key) {
+    for (const float score : row.scores(key).items) max = fmaxf(max, score);
+  });
+  max = max_across(max);
+  float total = 0;
+  along_row<8>(op.scores.cols, [&](Index key) { total += sum(row.exponentials(key, max)); });
+  total = sum_across(total);
+  if (lane() == 0) row.log_sum_exp() = max + logf(total);
+  along_row<8>(op.scores.cols, [&](Index key) {
+    store8<T>(op.weights, own_row(), key, row.exponentials(key, max) * (1 / total) * row.kept(key));
+  });
 }
 
-__device__ Quad kept(const AttentionHeads& op, Index task, Index query, Index key) {
-  if (!op.dropout.active()) return {{1, 1, 1, 1}};
-  const AttentionShape& shape = op.shape;
-  const Index head = (shape.samples.begin + task / shape.heads.size()) * shape.all_heads + shape.heads.begin +
-                     task % shape.heads.size();
-  const Index row = head * shape.all_tokens + shape.queries.begin + query;
-  return dropout_factors(op.dropout, row * shape.all_tokens + shape.keys.begin + key + patch_col());
-}
-
-// result += weights x the tile of `values` whose rows start at `first`.
-template <int span>
-__device__ void mix(Result<span>& result, const Patch& weights, bool transpose, const Tensor& values, Index first,
-                    Index dim) {
-  put(stage.left, weights, !transpose);
-#pragma unroll
-  for (int i = 0; i < span; ++i) {
-    put(stage.right, load_patch(values, first, dim + Index{i} * kTile), false);
-    multiply_staged(stage, values.rows - first, result[i]);
+template <class T>
+__global__ void softmax_backward(const SoftmaxBackward op) {
+  const Softmax& forward = op.forward;
+  if (own_row() >= forward.scores.rows) return;
+  const ScoreRow row(forward);
+  if (row.is_padding()) {
+    clear_row<T>(forward.weights);
+    return clear_row<T>(op.d_scores);
   }
-}
-
-template <int span>
-__device__ void store_result(const Tensor& to, const Assignment& own, const Result<span>& result) {
-#pragma unroll
-  for (int i = 0; i < span; ++i) store_patch(to, own.token, own.dim + Index{i} * kTile, result[i]);
-}
-
-template <int span>
-__global__ void __launch_bounds__(kTileThreads, kResidentBlocks) attention(const AttentionHeads op) {
-  const Assignment own = own_assignment<span>(op, op.shape.queries);
-  Result<span> out{};
-  Quad max{{kNoScore, kNoScore, kNoScore, kNoScore}};  // of each row so far
-  Quad total{};                                        // of exp(score - max)
-  for (Index key = 0; key < op.shape.keys.size(); key += kTile) {
-    Patch weights = scores_of(op, own.task, own.token, key);
-#pragma unroll
-    for (int i = 0; i < 4; ++i) {
-      Quad& row = weights[i];
-      const float most = fmaxf(max[i], max_across<kTileSide>(fmaxf(fmaxf(row[0], row[1]), fmaxf(row[2], row[3]))));
-      const float shrink = expf(max[i] - most);
-      row = each([&](int j) { return expf(row[j] - most); });
-      max[i] = most;
-      total[i] = total[i] * shrink + sum(row);
-      row = row * kept(op, own.task, own.token + patch_row() + i, key);
-#pragma unroll
-      for (Patch& patch : out) patch[i] = patch[i] * shrink;
-    }
-    mix<span>(out, weights, false, op.v[own.task], key, own.dim);
-  }
-
-#pragma unroll
-  for (int i = 0; i < 4; ++i) {
-    total[i] = sum_across<kTileSide>(total[i]);
-#pragma unroll
-    for (Patch& patch : out) patch[i] = patch[i] * (1 / total[i]);
-  }
-  store_result<span>(op.out[own.task], own, out);
-  if (own.dim == 0 && patch_col() == 0)
-    store(op.log_sum_exp, own.task, own.token + patch_row(), each([&](int i) { return max[i] + logf(total[i]); }));
-}
-
-// For each of a thread's queries: the mean, under the probabilities, of their gradients. It equals d_out . out.
-__device__ Quad expected_gradients(const AttentionHeads& op, Index task, Index query) {
-  Quad sums{};
-  for (Index dim = 0; dim < op.shape.head_dim; dim += kTile) {
-    const Patch out = load_patch(op.out[task], query, dim);
-    const Patch d_out = load_patch(op.d_out[task], query, dim);
-    sums = sums + each([&](int i) { return sum(out[i] * d_out[i]); });
-  }
-#pragma unroll
-  for (int i = 0; i < 4; ++i) sums[i] = sum_across<kTileSide>(sums[i]);
-  return sums;
-}
-
-struct Backward {
-  Patch weights;   // the probabilities, after dropout
-  Patch d_scores;  // before they were scaled
-};
-
-__device__ inline Backward backward_tile(const AttentionHeads& op, Index task, Index query, Index key,
-                                         const Quad& expected) {
-  Backward tile{scores_of(op, task, query, key), product(stage, op.d_out[task], false, op.v[task], true, query, key)};
-  const Quad log_sum_exp = load(op.log_sum_exp, task, query + patch_row());
-#pragma unroll
-  for (int i = 0; i < 4; ++i) {
-    const Quad probabilities = each([&](int j) { return expf(tile.weights[i][j] - log_sum_exp[i]); });
-    const Quad factors = kept(op, task, query + patch_row() + i, key);
-    tile.weights[i] = probabilities * factors;
-    tile.d_scores[i] =
-        probabilities * each([&](int j) { return tile.d_scores[i][j] * factors[j] - expected[i]; }) * scale_of(op);
-  }
-  return tile;
-}
-
-template <int span>
-__global__ void __launch_bounds__(kTileThreads, kResidentBlocks) attention_backward_queries(const AttentionHeads op) {
-  const Assignment own = own_assignment<span>(op, op.shape.queries);
-  const Quad expected = expected_gradients(op, own.task, own.token);
-  Result<span> d_q{};
-  for (Index key = 0; key < op.shape.keys.size(); key += kTile)
-    mix<span>(d_q, backward_tile(op, own.task, own.token, key, expected).d_scores, false, op.k[own.task], key, own.dim);
-  store_result<span>(op.d_q[own.task], own, d_q);
-}
-
-template <int span>
-__global__ void __launch_bounds__(kTileThreads, kResidentBlocks) attention_backward_keys(const AttentionHeads op) {
-  const Assignment own = own_assignment<span>(op, op.shape.keys);
-  Result<span> d_k{};
-  Result<span> d_v{};
-  for (Index query = 0; query < op.shape.queries.size(); query += kTile) {
-    const Backward tile = backward_tile(op, own.task, query, own.token, expected_gradients(op, own.task, query));
-    mix<span>(d_v, tile.weights, true, op.d_out[own.task], query, own.dim);
-    mix<span>(d_k, tile.d_scores, true, op.q[own.task], query, own.dim);
-  }
-  store_result<span>(op.d_k[own.task], own, d_k);
-  store_result<span>(op.d_v[own.task], own, d_v);
+  // The mean of the weights' gradients over all keys, those on other ranks too, equals d_out . out.
+  const Tensor out = op.out[row.task];
+  const Tensor d_out = op.d_out[row.task];
+  float mean = 0;
+  along_row(out.cols, [&](Index col) { mean += sum(load(out, row.query, col) * load(d_out, row.query, col)); });
+  mean = sum_across(mean);
+  const float log_sum_exp = row.log_sum_exp();
+  along_row<8>(forward.scores.cols, [&](Index key) {
+    const Octet probabilities = row.exponentials(key, log_sum_exp);
+    const Octet kept = row.kept(key);
+    const Octet d_weights = load8<float>(op.d_weights, own_row(), key);
+    store8<T>(forward.weights, own_row(), key, probabilities * kept);
+    store8<T>(op.d_scores, own_row(), key,
+              probabilities * each<8>([&](int i) { return d_weights[i] * kept[i] - mean; }) * row.scale);
+  });
 }
 
 // A warp for each head of each query.
 __global__ void merge_attention(const MergeAttention op) {
-  const Index queries = op.log_sum_exp.cols;
-  const Index task = own_row() / queries;
-  const Index query = own_row() % queries;
+  const auto queries = static_cast<unsigned>(op.log_sum_exp.cols);
+  const unsigned task = static_cast<unsigned>(own_row()) / queries;
+  const unsigned query = static_cast<unsigned>(own_row()) % queries;
   if (task >= op.log_sum_exp.rows) return;
   float& log_sum_exp = op.log_sum_exp.row(task)[query];
   const MergedScores merged = merge_scores(log_sum_exp, op.more_log_sum_exp.row(task)[query]);
   __syncwarp();
   if (lane() == 0) log_sum_exp = merged.log_sum_exp;
-  const Index heads = op.out.cols / op.head_dim;
-  float* out = op.out.row(task / heads * queries + query) + task % heads * op.head_dim;
-  const float* more = op.more_out.row(task / heads * queries + query) + task % heads * op.head_dim;
-  for (Index i = lane(); i < op.head_dim; i += kWarp) out[i] += (more[i] - out[i]) * merged.share;
-}
-
-template <int span>
-void launch_with(cudaStream_t stream, const AttentionHeads& op) {
-  const Index by_queries = count_blocks<span>(op, op.shape.queries);
-  if (!op.is_backward()) return start(attention<span>, stream, by_queries, kTileThreads, op);
-  start(attention_backward_queries<span>, stream, by_queries, kTileThreads, op);
-  start(attention_backward_keys<span>, stream, count_blocks<span>(op, op.shape.keys), kTileThreads, op);
+  const unsigned heads = static_cast<unsigned>(op.out.cols) / static_cast<unsigned>(op.head_dim);
+  const auto head_of = [&](const Tensor& tensor) {
+    return Heads{{tensor.data, tensor.dtype, queries, op.head_dim, tensor.stride}, heads, op.head_dim}[task];
+  };
+  const Tensor out = head_of(op.out);
+  const Tensor more_out = head_of(op.more_out);
+  along_row(op.head_dim, [&](Index col) {
+    const Quad old = load(out, query, col);
+    const Quad more = load(more_out, query, col);
+    store(out, query, col, each([&](int i) { return old[i] + (more[i] - old[i]) * merged.share; }));
+  });
 }
 
 }  // namespace
 
-void launch_attention(cudaStream_t stream, const AttentionHeads& op) {
-  op.shape.head_dim <= kTile ? launch_with<1>(stream, op) : launch_with<2>(stream, op);
+void launch(cudaStream_t stream, const StackHeads& op) {
+  const Tensor& head = op.heads.first;
+  const bool regular = are_regular(head.dtype, head) && head.stride % 8 == 0 && op.heads.head_stride % 8 == 0;
+  const auto [from, to] = op.unstack ? std::pair{op.stack.dtype, head.dtype} : std::pair{head.dtype, op.stack.dtype};
+  specialise(regular, from, to,
+             [&](auto in, auto out) { by_packs<8>(stack_heads<decltype(in), decltype(out)>, stream, op.stack, op); });
+}
+
+void launch(cudaStream_t stream, const Softmax& op) {
+  with_type(op.weights.dtype, [&](auto type) { by_rows(softmax<decltype(type)>, stream, op.scores.rows, op); });
+}
+
+void launch(cudaStream_t stream, const SoftmaxBackward& op) {
+  with_type(op.d_scores.dtype,
+            [&](auto type) { by_rows(softmax_backward<decltype(type)>, stream, op.d_scores.rows, op); });
 }
 
 void launch(cudaStream_t stream, const MergeAttention& op) {

@@ -11,22 +11,19 @@
 #include <optional>
 #include <utility>
 
+#include "kernels/cuda/batched_attention.hpp"
 #include "kernels/cuda/convolutions.hpp"
 #include "kernels/cuda/fused_attention.hpp"
-#include "kernels/cuda/kernels.hpp"
-#include "kernels/cuda/products.hpp"
+#include "kernels/cuda/libraries.hpp"
 #include "kernels/cuda/queue.hpp"
-#include "kernels/work.hpp"
 
 namespace vit::cuda {
 namespace {
 
-bool same(const Tensor& a, const Tensor& b) {
-  return a.data == b.data && a.dtype == b.dtype && a.rows == b.rows && a.cols == b.cols && a.stride == b.stride;
-}
-
-bool overlap(const Tensor& a, const Tensor& b) {
-  return a.data < b.row<std::byte>(b.rows) && b.data < a.row<std::byte>(a.rows);
+std::optional<Refusal> why_no_cudnn(const CudaOptions& options) {
+  if (!options.cudnn) return Refusal{"cuda.cudnn is false"};
+  const std::string cause = load(Library::cudnn);
+  return cause.empty() ? std::nullopt : std::optional(Refusal{"cuDNN cannot be loaded (" + cause + ")", true});
 }
 
 class GpuBackend final : public CudaBackend {
@@ -34,22 +31,27 @@ class GpuBackend final : public CudaBackend {
   explicit GpuBackend(const CudaOptions& options)
       : options_(options),
         properties_(properties()),
-        products_(queue_.stream(), options.tf32 && properties_.major >= 8),
-        fused_(options.cudnn ? make_fused_attention(queue_.stream()) : FusedAttention{}),
-        convolutions_(options.cudnn ? make_convolutions(queue_.stream(), options.tf32) : Convolutions{}),
-        tally_(zeros(sizeof(Tally))) {}
+        launcher_(queue_.stream(), options.most_workspace),
+        matmuls_(launcher_, options.tf32, properties_.major),
+        no_cudnn_(why_no_cudnn(options)),
+        fused_(no_cudnn_ ? FusedAttention{} : make_fused_attention(launcher_)),
+        convolutions_(no_cudnn_ ? Convolutions{} : make_convolutions(launcher_, options.tf32)) {}
 
   std::string description() const override {
-    return fmt::format("cuda, {} (sm_{}{}), CUDA {}.{}{}{}{}", properties_.name, properties_.major, properties_.minor,
-                       CUDART_VERSION / 1000, CUDART_VERSION % 1000 / 10, fused_.library.empty() ? "" : ", ",
-                       fused_.library, options_.graphs ? ", graphs" : "");
+    return fmt::format("cuda, {} (sm_{}{}), CUDA {}.{}{}{}", properties_.name, properties_.major, properties_.minor,
+                       CUDART_VERSION / 1000, CUDART_VERSION % 1000 / 10, no_cudnn_ ? "" : ", " + cudnn_name(),
+                       options_.graphs ? ", graphs" : "");
   }
 
   bool accelerates(Precision precision) const override {
     return properties_.major >= 8 || precision == Precision::fp32 || precision == Precision::fp16;
   }
 
-  Buffer allocate(Index bytes) override { return zeros(bytes); }
+  Buffer allocate(Index bytes) override {
+    Buffer buffer = cuda::allocate(bytes);
+    launch(queue_.stream(), Zero{{buffer.get(), DType::u8, 1, bytes}});
+    return buffer;
+  }
 
   Index room_for_data() const override { return std::min(free_bytes() / 4 / options_.sharers, Index{4} << 30U); }
 
@@ -67,36 +69,26 @@ class GpuBackend final : public CudaBackend {
     if (!options_.graphs) return Backend::routine();
     return [this, graph = std::make_shared<Graph>(), warm = false](const std::function<void()>& work) mutable {
       if (!std::exchange(warm, true)) return work();
-      flush();
       if (*graph) return play(*graph, work);
-      *graph = queue_.capture([&] {
-        work();
-        flush();
-      });
+      *graph = queue_.capture(work);
       queue_.play(*graph);
     };
   }
 
-  int fork(const std::function<void(cudaStream_t)>& enqueue) override {
-    flush();
-    return playing_ ? -1 : queue_.fork(enqueue);
-  }
+  int fork(const std::function<void(cudaStream_t)>& enqueue) override { return playing_ ? -1 : queue_.fork(enqueue); }
 
   void join(int ticket) override {
-    flush();
     if (!playing_) queue_.join(ticket);
     if (options_.profile) queue_.finish();
   }
 
   void while_waiting(std::weak_ptr<Check> check) override { queue_.while_waiting(std::move(check)); }
+  void prefetch(const void* from, Index bytes) override { queue_.prefetch(from, bytes); }
+  void take_prefetched(const Tensor& to) override { queue_.take_prefetched(to.data, to.bytes()); }
+  void on_route(std::function<void(const Route&)> listener) override { launcher_.on_route(std::move(listener)); }
+  double pass_bytes() const override { return launcher_.pass_bytes(); }
 
  private:
-  Buffer zeros(Index bytes) {
-    Buffer buffer = cuda::allocate(bytes);
-    launch(queue_.stream(), Zero{{buffer.get(), DType::u8, 1, bytes}});
-    return buffer;
-  }
-
   // While the GPU runs the graph, the host goes through the work for what it counts, and issues nothing.
   void play(const Graph& graph, const std::function<void()>& work) {
     queue_.play(graph);
@@ -105,86 +97,49 @@ class GpuBackend final : public CudaBackend {
     playing_ = false;
   }
 
-  // An operation that may start a fused pair is held back until the next one shows whether it does. In a profile that
-  // would count its time as the next one's.
   void issue(const Op& op) {
-    if (fuse(op)) return;
-    flush();
-    const auto* product = std::get_if<MatMul>(&op);
-    if (!options_.profile && (std::holds_alternative<Copy>(op) || (product != nullptr && product->bias.given()))) {
-      held_ = op;
-    } else {
-      std::visit([this](const auto& chosen) { this->execute(chosen); }, op);
-    }
+    std::visit([this](const auto& chosen) { this->execute(chosen); }, op);
   }
 
-  void flush() {
-    if (held_) std::visit([this](const auto& chosen) { this->execute(chosen); }, *std::exchange(held_, std::nullopt));
-  }
-
-  // Residual + dropout + LayerNorm, and bias + GELU. Returns whether it ran `next` together with the held operation.
-  bool fuse(const Op& next) {
-    if (!held_) return false;
-    const auto* residual = std::get_if<Copy>(&*held_);
-    const auto* norm = std::get_if<LayerNorm>(&next);
-    auto* product = std::get_if<MatMul>(&*held_);
-    const auto* gelu = std::get_if<Gelu>(&next);
-    if (residual != nullptr && norm != nullptr && same(residual->to, norm->x)) {
-      for (const Tensor& written : {norm->unit, norm->inv_std, norm->y}) {
-        if (overlap(written, residual->from) || overlap(written, residual->plus)) return false;
-      }
-      launch(queue_.stream(), *norm, *residual);
-    } else if (product != nullptr && gelu != nullptr && same(product->out, gelu->x)) {
-      const Tensor bias = std::exchange(product->bias, {});
-      execute(*product);
-      launch(queue_.stream(), *gelu, bias);
-    } else {
-      return false;
-    }
-    held_.reset();
-    return true;
-  }
-
-  void execute(const auto& op) { launch(queue_.stream(), op); }
+  void execute(const auto& op) { launcher_.pass(op); }
   void execute(const Upload& op) { queue_.upload(op.from, op.to.data, op.to.bytes()); }
   void execute(const Download& op) { queue_.download(op.from.data, op.to, op.from.bytes()); }
-  void execute(const ColumnSum& op) { launch(queue_.stream(), op, tally()); }
-  void execute(const SumSquares& op) { launch(queue_.stream(), op, tally()); }
-  void execute(const Attention& op) { attend(op, op.shape); }
-  void execute(const AttentionBackward& op) { attend(op, op.forward.shape); }
+  void execute(const MatMul& op) { matmuls_.run(op); }
+  void execute(const Attention& op) { attend(op, op.shape, "attention"); }
+  void execute(const AttentionBackward& op) { attend(op, op.forward.shape, "attention's backward"); }
   static void execute(const WeightsChanged& /*op*/) {}
 
-  void execute(const MatMul& op) {
-    products_.run(op);
-    if (op.b_sums.given()) execute(ColumnSum{op.b, op.b_sums});
-    run_epilogue(op.epilogue, op.out, [this](const auto& epilogue) { this->execute(epilogue); });
-  }
-
-  void execute(const LayerNormBackward& op) {
-    launch(queue_.stream(), op, tally());
-    if (op.branch.to.given()) execute(op.branch.reading(op.dx));
-  }
-
   void execute(const Convolve& op) {
-    if (!convolutions_ || !convolutions_(op)) launch(queue_.stream(), op);
+    if (op.x.size() == 0 || op.w.size() == 0 || op.y.size() == 0) return launch(queue_.stream(), op);
+    const std::optional<Refusal> refusal = no_cudnn_ ? no_cudnn_ : convolutions_(op);
+    if (!refusal) return launcher_.note({"a convolution", "cuDNN"});
+    launcher_.note({"a convolution", "a plain kernel", refusal->reason, refusal->slow});
+    launch(queue_.stream(), op);
   }
 
-  void attend(const auto& op, const AttentionShape& shape) {
+  // Before sm_80 there are no tensor cores for bf16, and cuBLASLt is sure to take it widened.
+  void attend(const auto& op, const AttentionShape& shape, const char* work) {
     if (shape.samples.empty() || shape.heads.empty() || shape.queries.empty() || shape.keys.empty()) return;
     const AttentionHeads heads(op);
-    if (!fused_.run || !fused_.run(heads)) launch_attention(queue_.stream(), heads);
+    const DType dtype = heads.q.first.dtype;
+    const std::optional<Refusal> refusal = dtype == DType::f32     ? Refusal{"cuDNN has none in fp32"}
+                                           : properties_.major < 8 ? Refusal{"cuDNN has none before sm_80"}
+                                           : no_cudnn_             ? no_cudnn_
+                                                                   : fused_(heads);
+    if (!refusal) return launcher_.note({work, "cuDNN"});
+    launcher_.note({work, "batched matmuls", refusal->reason, refusal->slow});
+    run_batched_attention(launcher_, matmuls_, heads,
+                          dtype == DType::bf16 && properties_.major < 8 ? DType::f32 : dtype);
   }
-
-  Tally* tally() const { return reinterpret_cast<Tally*>(tally_.get()); }
 
   CudaOptions options_;
   cudaDeviceProp properties_;
   Queue queue_;
-  Products products_;
+  Launcher launcher_;
+  Matmuls matmuls_;
+  std::optional<Refusal> no_cudnn_;
   FusedAttention fused_;
   Convolutions convolutions_;
-  Buffer tally_;
-  std::optional<Op> held_;
   bool playing_ = false;
 };
 

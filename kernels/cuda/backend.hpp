@@ -32,6 +32,17 @@ struct CudaOptions {
   bool cudnn = true;
   bool profile = false;  // marks operations for NVTX, and waits for each, so that the host can time them
   int sharers = 1;       // processes on the GPU
+  Index most_workspace = Index{1} << 30U;  // bytes, for attention and convolutions
+};
+
+// How a kind of work reaches the GPU.
+struct Route {
+  std::string work;
+  std::string runs_on;
+  std::string reason;  // why not on the first choice; empty if it is that
+  bool slow = false;   // a library is missing, or has refused what it should take
+
+  std::string text() const { return work + " runs on " + runs_on + (reason.empty() ? "" : ", because " + reason); }
 };
 
 // Operations go to one stream. A second carries traffic, in the order in which it is given.
@@ -46,6 +57,19 @@ class CudaBackend : public Backend {
   // While it lives, `check` is called again and again as the host waits for the GPU, with `true` when a wait begins.
   using Check = std::function<void(bool begins)>;
   virtual void while_waiting(std::weak_ptr<Check> check) = 0;
+
+  // Starts to upload into a buffer of the backend's, beside the operations so far. The source is free at once.
+  virtual void prefetch(const void* from, Index bytes) = 0;
+
+  // Stands for an Upload of what was last prefetched.
+  virtual void take_prefetched(const Tensor& to) = 0;
+
+  // From now on, `listener` hears of each route the first time that it is taken.
+  virtual void on_route(std::function<void(const Route&)> listener) = 0;
+
+  // What our own kernels have read and written so far, outside attention and the matmuls themselves. The replay of a
+  // graph adds nothing.
+  virtual double pass_bytes() const = 0;
 };
 
 // For the GPU that was selected.

@@ -11,8 +11,6 @@
 #include <utility>
 
 #include "kernels/cuda/cudnn.hpp"
-#include "kernels/cuda/kernels.hpp"
-#include "kernels/cuda/libraries.hpp"
 
 namespace vit::cuda {
 namespace {
@@ -34,9 +32,9 @@ bool accepted(cudnnStatus_t status) {
   return true;
 }
 
-// cuDNN has no empty tensors, counts in `int`, and reads 16 bytes at a time. It sees only a copy of the weight.
+// cuDNN counts in `int`, and reads 16 bytes at a time. It sees only a copy of the weight.
 bool applies(const Convolve& op) {
-  const auto fits = [](const Tensor& t) { return t.size() > 0 && t.size() <= std::numeric_limits<int>::max(); };
+  const auto fits = [](const Tensor& t) { return t.size() <= std::numeric_limits<int>::max(); };
   const auto aligned = [](const Tensor& t) { return reinterpret_cast<std::uintptr_t>(t.data) % 16 == 0; };
   return fits(op.x) && fits(op.w) && fits(op.y) && aligned(op.x) && aligned(op.y);
 }
@@ -97,29 +95,30 @@ struct Plan {
 
 class Engine {
  public:
-  Engine(cudaStream_t stream, bool tf32) : stream_(stream), tf32_(tf32) {}
+  Engine(Launcher& launcher, bool tf32) : launcher_(launcher), tf32_(tf32) {}
 
-  bool run(const Convolve& op) {
-    if (!applies(op)) return false;
+  std::optional<Refusal> run(const Convolve& op) {
+    if (!applies(op)) return Refusal{"a tensor is unaligned or has 2^31 elements", true};
     const auto [found, is_new] =
         plans_.try_emplace({op.result, op.window, op.x.rows, op.x.cols, op.y.cols, op.rounded});
     std::optional<Plan>& plan = found->second;
     if (is_new) plan = make_plan(op);
-    if (!plan) return false;
+    if (!plan) return Refusal{"cuDNN has no kernel for it whose workspace fits", true};
 
-    if (op.result != Result::dw) launch(stream_, SwapChannels{op.w, plan->filter});
+    if (op.result != Result::dw) launch(launcher_.stream(), SwapChannels{op.w, plan->filter});
     if (!accepted(convolve(op, *plan))) {
       plan.reset();
-      return false;
+      return run(op);
     }
-    if (op.result == Result::dw) launch(stream_, SwapChannels{plan->filter, op.w, true});
-    if (op.bias.given()) launch(stream_, Copy{.from = op.bias.repeated(op.y.rows), .to = op.y, .plus = op.y});
-    return true;
+    if (op.result == Result::dw) launch(launcher_.stream(), SwapChannels{plan->filter, op.w, true});
+    if (op.bias.given())
+      launch(launcher_.stream(), Copy{.from = op.bias.repeated(op.y.rows), .to = op.y, .plus = op.y});
+    return std::nullopt;
   }
 
  private:
   std::optional<Plan> make_plan(const Convolve& op) {
-    if (!handle_) handle_ = start_cudnn(stream_);
+    if (!handle_) handle_ = start_cudnn(launcher_.stream());
     const Sliding& window = op.window;
     const Index samples = op.x.rows / window.inputs();
     const Sliding::Sizes output{window.output(0), window.output(1), window.output(2)};
@@ -128,9 +127,9 @@ class Engine {
               describe_images(dims_of(window, output, {samples, op.y.cols})),
               describe_slide(window, tf32_ || op.rounded)};
     if (!accepted(size_workspace(op.result, plan))) return std::nullopt;
-    if (std::cmp_greater(plan.workspace_bytes, workspace_.most_bytes())) return std::nullopt;
+    if (std::cmp_greater(plan.workspace_bytes, launcher_.workspace().limit())) return std::nullopt;
     const Index filter_bytes = round_up(op.w.bytes(), kAlignment);
-    std::byte* memory = workspace_.take(filter_bytes + static_cast<Index>(plan.workspace_bytes));
+    std::byte* memory = launcher_.workspace().take(filter_bytes + static_cast<Index>(plan.workspace_bytes));
     plan.filter = {memory, DType::f32, op.y.cols * window.taps(), op.x.cols};
     plan.workspace = memory + filter_bytes;
     return plan;
@@ -165,24 +164,22 @@ class Engine {
                                           kForDw, workspace, bytes, &beta, w.get(), filter.data);
   }
 
-  cudaStream_t stream_;
+  Launcher& launcher_;
   bool tf32_;
   CudnnHandle handle_;  // from the first convolution on
-  Workspace workspace_;
   std::map<std::tuple<Result, Sliding, Index, Index, Index, bool>, std::optional<Plan>> plans_;
 };
 
 }  // namespace
 
-Convolutions make_convolutions(cudaStream_t stream, bool tf32) {
-  if (!load(Library::cudnn).empty()) return {};
-  return [engine = std::make_shared<Engine>(stream, tf32)](const Convolve& op) { return engine->run(op); };
+Convolutions make_convolutions(Launcher& launcher, bool tf32) {
+  return [engine = std::make_shared<Engine>(launcher, tf32)](const Convolve& op) { return engine->run(op); };
 }
 
 }  // namespace vit::cuda
 
 #else
 
-vit::cuda::Convolutions vit::cuda::make_convolutions(cudaStream_t /*stream*/, bool /*tf32*/) { return {}; }
+vit::cuda::Convolutions vit::cuda::make_convolutions(Launcher& /*launcher*/, bool /*tf32*/) { return {}; }
 
 #endif

@@ -1,17 +1,17 @@
 #pragma once
 
-#include <cuda_runtime_api.h>
-
 #include <functional>
+#include <optional>
 
-#include "kernels/ops.hpp"
+#include "kernels/cuda/launcher.hpp"
 
 namespace vit::cuda {
 
-// Convolutions on cuDNN. It returns false, with the operands untouched, for one that cuDNN turns down.
-using Convolutions = std::function<bool(const Convolve&)>;
+// Convolutions on cuDNN, of tensors that are not empty. For one that cuDNN turns down, it returns why, and leaves the
+// operands untouched.
+using Convolutions = std::function<std::optional<Refusal>(const Convolve&)>;
 
-// Empty without cuDNN.
-Convolutions make_convolutions(cudaStream_t stream, bool tf32);
+// Only for a cuDNN that has been loaded.
+Convolutions make_convolutions(Launcher& launcher, bool tf32);
 
 }  // namespace vit::cuda

@@ -3,9 +3,8 @@
 
 #include <cudnn.h>
 
-#include <algorithm>
 #include <stdexcept>
-#include <vector>
+#include <string>
 
 #include "kernels/cuda/runtime.hpp"
 
@@ -25,24 +24,5 @@ inline CudnnHandle start_cudnn(cudaStream_t stream) {
   check(cudnnSetStream(handle, stream), "start");
   return owner;
 }
-
-// Scratch memory that the plans of one stream share.
-class Workspace {
- public:
-  Index most_bytes() const { return std::max(bytes_, std::min(Index{1} << 30U, free_bytes() / 2)); }
-
-  // A smaller buffer stays, because a recorded step may still point to it.
-  std::byte* take(Index bytes) {
-    if (bytes > bytes_) {
-      buffers_.push_back(allocate(bytes));
-      bytes_ = bytes;
-    }
-    return buffers_.back().get();
-  }
-
- private:
-  std::vector<Buffer> buffers_;
-  Index bytes_ = -1;  // of the last
-};
 
 }  // namespace vit::cuda

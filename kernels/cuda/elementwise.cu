@@ -1,58 +1,65 @@
 // Kernels that treat each element on its own.
-#include "kernels/cuda/simt.cuh"
+#include "kernels/cuda/octets.cuh"
 
 namespace vit::cuda {
 namespace {
 
+template <class From, class To>
 __global__ void copy(const Copy op) {
-  const auto [row, col] = own_quad(op.to);
-  if (row < op.to.rows) copy_quad(op, row, col);
+  const auto [row, col] = own_pack<8>(op.to);
+  if (row >= op.to.rows) return;
+  const Octet values = dropped(op, row, col, load8<From>(op.from, row, col));
+  store8<To>(op.to, row, col, op.plus.given() ? values + load8<To>(op.plus, row, col) : values);
 }
 
-__global__ void gelu_backward(const GeluBackward op) {
-  const auto [row, col] = own_quad(op.grad);
-  store(op.grad, row, col, load(op.grad, row, col) * load(op.saved, row, col));
-}
-
-struct BiasedGelu {
-  Gelu gelu;
-  Tensor bias;
+// Both forms of GELU are x F(x), for a distribution function F.
+struct Distribution {
+  float share;    // F(x)
+  float density;  // F'(x)
 };
 
-// Both forms are x F(x), for a distribution function F.
-__global__ void gelu(const BiasedGelu op) {
-  const auto [row, col] = own_quad(op.gelu.x);
-  Quad values = load(op.gelu.x, row, col) + load(op.bias, 0, col);
-  Quad slopes;
-#pragma unroll
-  for (int i = 0; i < 4; ++i) {
-    const float x = values[i];
-    float share = 0;    // F(x)
-    float density = 0;  // F'(x)
-    if (op.gelu.form == GeluForm::erf) {
-      share = 0.5F * erfcf(-0.70710678F * x);
-      density = 0.39894228F * expf(-0.5F * x * x);
-    } else {
-      // (1 + tanh z) / 2 is the logistic function of 2z, and 2z = x (a + b x^2).
-      constexpr float a = 2 * 0.79788456F;
-      constexpr float b = a * 0.044715F;
-      const float odds = expf(-fabsf(x) * (a + b * x * x));
-      const float tail = odds / (1 + odds);
-      share = x < 0 ? tail : 1 - tail;
-      density = tail * (1 - tail) * (a + 3 * b * x * x);
-    }
-    values[i] = x * share;
-    slopes[i] = share + x * density;
-  }
-  store(op.gelu.y, row, col, values);
-  store(op.gelu.x, row, col, slopes);
+__device__ inline Distribution normal(float x) {
+  return {0.5F + 0.5F * erff(0.70710678F * x), 0.39894228F * expf(-0.5F * x * x)};
+}
+
+// (1 + tanh z) / 2 is the logistic function of 2z, and 2z = x (a + b x^2).
+__device__ inline Distribution logistic(float x) {
+  constexpr float a = 2 * 0.79788456F;
+  constexpr float b = a * 0.044715F;
+  const float odds = expf(-fabsf(x) * (a + b * x * x));
+  const float tail = odds / (1 + odds);
+  return {x < 0 ? tail : 1 - tail, tail * (1 - tail) * (a + 3 * b * x * x)};
+}
+
+// rule(x, its distribution) for each element.
+template <class Rule>
+__device__ inline Octet in_form(GeluForm form, const Octet& x, const Rule& rule) {
+  if (form == GeluForm::erf) return each<8>([&](int i) { return rule(x[i], normal(x[i])); });
+  return each<8>([&](int i) { return rule(x[i], logistic(x[i])); });
+}
+
+template <class T>
+__global__ void gelu(const Gelu op) {
+  const auto [row, col] = own_pack<8>(op.x);
+  store8<T>(op.y, row, col,
+            in_form(op.form, load8<T>(op.x, row, col), [](float x, Distribution at) { return x * at.share; }));
+}
+
+template <class T>
+__global__ void gelu_backward(const GeluBackward op) {
+  const auto [row, col] = own_pack<8>(op.grad);
+  const Octet grad = load8<T>(op.grad, row, col);
+  const Octet derivative = in_form(op.form, load8<T>(op.saved, row, col),
+                                   [](float x, Distribution at) { return at.share + x * at.density; });
+  store8<T>(op.grad, row, col, grad * derivative);
 }
 
 __global__ void extract_patches(const ExtractPatches op) {
   const Spot spot = own_quad(op.patches);
   if (spot.row >= op.patches.rows) return;
-  const Sample sample = op.samples[spot.row / op.tokens.size()];
-  const auto patch = static_cast<int>(op.tokens.begin + spot.row % op.tokens.size()) - 1;
+  const auto tokens = static_cast<unsigned>(op.tokens.size());
+  const Sample sample = op.samples[static_cast<unsigned>(spot.row) / tokens];
+  const auto patch = static_cast<int>(op.tokens.begin + static_cast<unsigned>(spot.row) % tokens) - 1;
   const auto side = static_cast<int>(op.patch_size);
   const int across = static_cast<int>(op.image_size) / side;
   store(op.patches, spot.row, spot.col, each([&](int i) {
@@ -73,7 +80,7 @@ __global__ void extract_patches(const ExtractPatches op) {
 
 cudaError_t load_a_kernel() {
   cudaFuncAttributes attributes{};
-  return cudaFuncGetAttributes(&attributes, copy);
+  return cudaFuncGetAttributes(&attributes, extract_patches);
 }
 
 void launch(cudaStream_t stream, const Zero& op) {
@@ -85,9 +92,22 @@ void launch(cudaStream_t stream, const Zero& op) {
         "clear GPU memory");
 }
 
-void launch(cudaStream_t stream, const Copy& op) { by_quads(copy, stream, op.to, op); }
-void launch(cudaStream_t stream, const GeluBackward& op) { by_quads(gelu_backward, stream, op.grad, op); }
-void launch(cudaStream_t stream, const Gelu& op, const Tensor& bias) { by_quads(gelu, stream, op.x, {op, bias}); }
+void launch(cudaStream_t stream, const Copy& op) {
+  specialise(are_regular(op.from.dtype, op.from) && are_regular(op.to.dtype, op.to, op.plus), op.from.dtype,
+             op.to.dtype,
+             [&](auto from, auto to) { by_packs<8>(copy<decltype(from), decltype(to)>, stream, op.to, op); });
+}
+
+void launch(cudaStream_t stream, const Gelu& op) {
+  specialise(are_regular(op.x.dtype, op.x, op.y), op.x.dtype,
+             [&](auto type) { by_packs<8>(gelu<decltype(type)>, stream, op.x, op); });
+}
+
+void launch(cudaStream_t stream, const GeluBackward& op) {
+  specialise(are_regular(op.grad.dtype, op.grad, op.saved), op.grad.dtype,
+             [&](auto type) { by_packs<8>(gelu_backward<decltype(type)>, stream, op.grad, op); });
+}
+
 void launch(cudaStream_t stream, const ExtractPatches& op) { by_quads(extract_patches, stream, op.patches, op); }
 
 }  // namespace vit::cuda

@@ -7,15 +7,11 @@
 #include <map>
 
 #include "kernels/cuda/cudnn.hpp"
-#include "kernels/cuda/libraries.hpp"
 
 namespace vit::cuda {
 namespace {
 
 namespace fe = cudnn_frontend;
-
-// The repeatable backward stores the scores' gradient, which only short sequences can afford.
-constexpr Index kMostBackwardTokens = 640;
 
 // Up to this version, backward pads the keys by a copy from host memory that a CUDA graph could not replay.
 constexpr std::size_t kLastThatPads = 91500;
@@ -29,18 +25,42 @@ std::map<Operand, Heads> operands_of(const AttentionHeads& op) {
   return all;
 }
 
-// cuDNN's own dropout is left unused, because its masks would depend on the layout.
-bool applies(const AttentionHeads& op) {
+bool is_aligned(const Tensor& tensor) { return reinterpret_cast<std::uintptr_t>(tensor.data) % 16 == 0; }
+
+// The cases that cuDNN is not asked to take. Its own dropout would make the masks depend on the layout.
+std::optional<Refusal> why_not(const AttentionHeads& op) {
   const AttentionShape& shape = op.shape;
-  const DType dtype = op.q.first.dtype;
-  const auto aligned = [](const Tensor& tensor) { return reinterpret_cast<std::uintptr_t>(tensor.data) % 16 == 0; };
-  if (dtype == DType::f32 || op.dropout.active() || shape.head_dim % 8 != 0 || shape.head_dim > 128) return false;
-  if (shape.queries.size() < 2 || shape.keys.size() < 2) return false;
-  if (!op.log_sum_exp.dense() || !aligned(op.log_sum_exp)) return false;
-  for (const auto& [name, heads] : operands_of(op)) {
-    if (heads.first.dtype != dtype || heads.first.stride % 8 != 0 || !aligned(heads.first)) return false;
+  if (op.dropout.active()) return Refusal{"it has dropout"};
+  if (shape.head_dim % 8 != 0 || shape.head_dim > 128) return Refusal{"a head's size is not a multiple of 8 up to 128"};
+  if (shape.queries.size() < 2 || shape.keys.size() < 2) return Refusal{"it has one query or one key"};
+  bool regular = op.log_sum_exp.dense() && is_aligned(op.log_sum_exp);
+  for (const auto& [name, heads] : operands_of(op))
+    regular =
+        regular && heads.first.dtype == op.q.first.dtype && heads.first.stride % 8 == 0 && is_aligned(heads.first);
+  if (!regular) return Refusal{"its operands are unaligned or differ in type"};
+  if (op.is_backward() && cudnnGetVersion() <= kLastThatPads)
+    return Refusal{"cuDNN's backward cannot be recorded in a graph up to version 9.15.0", true};
+  return std::nullopt;
+}
+
+// The repeatable backward stores the scores' gradient in 16 bits, in whole tiles, beside a few f32 rows.
+Index workspace_of_a_task(const AttentionHeads& op) {
+  return round_up(op.shape.queries.size(), 128) *
+         (2 * round_up(op.shape.keys.size(), 128) + 4 * op.shape.head_dim + 16);
+}
+
+// Cuts the tasks into runs of at most `most`, of whole samples if one fits. A plan takes about a second to build, and
+// these have two sizes at most.
+std::vector<Range> cut(const AttentionHeads& op, Index most) {
+  const Index heads = op.shape.heads.size();
+  const Index step = most >= heads ? most / heads * heads : most;
+  const Index span = most >= heads ? op.tasks() : heads;
+  std::vector<Range> runs;
+  for (Index start = 0; start < op.tasks(); start += span) {
+    for (Index task = start; task < start + span; task += step)
+      runs.push_back({task, std::min(task + step, start + span)});
   }
-  return !op.is_backward() || (shape.keys.size() <= kMostBackwardTokens && cudnnGetVersion() > kLastThatPads);
+  return runs;
 }
 
 std::shared_ptr<fe::graph::Graph> describe(const AttentionHeads& op) {
@@ -86,66 +106,103 @@ std::shared_ptr<fe::graph::Graph> describe(const AttentionHeads& op) {
 
 class Engine {
  public:
-  explicit Engine(cudaStream_t stream) : handle_(start_cudnn(stream)) {}
+  explicit Engine(Launcher& launcher) : launcher_(launcher) {}
 
-  bool run(const AttentionHeads& op) {
-    if (!applies(op)) return false;
-    const AttentionShape& shape = op.shape;
-    std::vector<Index> key{shape.samples.size(), shape.heads.size(), shape.head_dim,
-                           static_cast<Index>(op.q.first.dtype)};
-    std::unordered_map<std::int64_t, void*> pointers{{log_sum_exp, op.log_sum_exp.data}};
-    for (const auto& [name, heads] : operands_of(op)) {
-      key.insert(key.end(), {heads.first.rows, heads.first.stride, heads.head_stride});
-      pointers[name] = heads.first.data;
+  // Only backward needs a large workspace. Where cuDNN wants more than we expected, its runs of tasks are halved.
+  std::optional<Refusal> run(const AttentionHeads& op) {
+    if (auto refusal = why_not(op)) return refusal;
+    const Index limit = launcher_.workspace().limit();
+    const Index expected = op.is_backward() ? std::min(op.tasks(), limit / workspace_of_a_task(op)) : op.tasks();
+    for (Index most = expected; most > 0; most = op.is_backward() ? most / 2 : 0) {
+      const std::vector<Range> runs = cut(op, most);
+      Index bytes = 0;
+      for (const Range tasks : {runs.front(), runs.back()}) {
+        const Plan& plan = plan_for(op.slice(tasks));
+        if (!plan.graph) return Refusal{"cuDNN has no kernel for it (" + plan.error + ")", true};
+        bytes = std::max(bytes, plan.bytes);
+      }
+      if (bytes > limit) continue;
+      for (const Range tasks : runs) execute(op.slice(tasks));
+      return std::nullopt;
     }
-    const auto [found, is_new] = plans_.try_emplace(key);
-    if (is_new) found->second = plan(op);
-    const auto& [graph, workspace] = found->second;
-    if (!graph) return false;
-    if (auto status = graph->execute(handle_.get(), pointers, workspace); status.is_bad())
-      throw std::runtime_error("cuDNN's attention failed; try cuda.cudnn: false. " + status.get_message());
-    return true;
+    return Refusal{"cuDNN's workspace would be too large"};
   }
 
  private:
   struct Plan {
     std::shared_ptr<fe::graph::Graph> graph;  // none if cuDNN has no kernel for it
-    void* workspace = nullptr;
+    std::int64_t bytes = 0;                   // of workspace, with room for a copy of the statistics at its start
+    std::string error;
   };
 
-  Plan plan(const AttentionHeads& op) {
-    const auto graph = describe(op);
-    if (graph->validate().is_bad() || graph->build_operation_graph(handle_.get()).is_bad() ||
-        graph->create_execution_plans({fe::HeurMode_t::A}).is_bad()) {
-      return {};
-    }
-    graph->deselect_numeric_notes({fe::NumericalNote_t::NONDETERMINISTIC})
-        .deselect_workspace_greater_than(workspace_.most_bytes());
-    std::int64_t bytes = 0;
-    if (graph->check_support().is_bad() || graph->build_plans().is_bad() || graph->get_workspace_size(bytes).is_bad())
-      return {};
-    return {graph, workspace_.take(bytes)};
+  static Index room_for_statistics(const AttentionHeads& op) {
+    return op.is_backward() ? round_up(op.log_sum_exp.bytes(), kAlignment) : 0;
   }
 
-  CudnnHandle handle_;
-  Workspace workspace_;
+  void execute(const AttentionHeads& op) {
+    const Plan& plan = plan_for(op);
+    std::byte* workspace = launcher_.workspace().take(plan.bytes);
+    Tensor statistics = op.log_sum_exp;
+    const Tensor aligned{workspace, DType::f32, statistics.rows, statistics.cols};
+    if (!is_aligned(statistics)) {  // as in a later run of tasks, which only backward has
+      launch(launcher_.stream(), Copy{.from = statistics, .to = aligned});
+      statistics = aligned;
+    }
+    std::unordered_map<std::int64_t, void*> pointers{{log_sum_exp, statistics.data}};
+    for (const auto& [name, heads] : operands_of(op)) pointers[name] = heads.first.data;
+    if (auto status = plan.graph->execute(handle_.get(), pointers, workspace + room_for_statistics(op));
+        status.is_bad())
+      throw std::runtime_error("cuDNN's attention failed; try cuda.cudnn: false. " + status.get_message());
+  }
+
+  const Plan& plan_for(const AttentionHeads& op) {
+    const AttentionShape& shape = op.shape;
+    std::vector<Index> key{shape.samples.size(), shape.heads.size(), shape.head_dim,
+                           static_cast<Index>(op.q.first.dtype)};
+    for (const auto& [name, heads] : operands_of(op))
+      key.insert(key.end(), {heads.first.rows, heads.first.stride, heads.head_stride});
+    const auto [found, is_new] = plans_.try_emplace(key);
+    if (is_new) found->second = make_plan(op);
+    return found->second;
+  }
+
+  Plan make_plan(const AttentionHeads& op) {
+    if (!handle_) handle_ = start_cudnn(launcher_.stream());
+    Plan plan{describe(op)};
+    fe::graph::Graph& graph = *plan.graph;
+    fe::error_t status = graph.validate();
+    if (status.is_good()) status = graph.build_operation_graph(handle_.get());
+    if (status.is_good()) status = graph.create_execution_plans({fe::HeurMode_t::A});
+    if (status.is_good())
+      status = graph.deselect_numeric_notes({fe::NumericalNote_t::NONDETERMINISTIC}).check_support();
+    if (status.is_good()) status = graph.build_plans();
+    if (status.is_good()) status = graph.get_workspace_size(plan.bytes);
+    if (status.is_bad()) return {.error = status.get_message().substr(0, status.get_message().find('\n'))};
+    plan.bytes += room_for_statistics(op);
+    return plan;
+  }
+
+  Launcher& launcher_;
+  CudnnHandle handle_;  // from the first plan on
   std::map<std::vector<Index>, Plan> plans_;
 };
 
 }  // namespace
 
-FusedAttention make_fused_attention(cudaStream_t stream) {
-  if (const std::string cause = load(Library::cudnn); !cause.empty()) return {"no cuDNN (" + cause + ")"};
+FusedAttention make_fused_attention(Launcher& launcher) {
+  return [engine = std::make_shared<Engine>(launcher)](const AttentionHeads& op) { return engine->run(op); };
+}
+
+std::string cudnn_name() {
   const std::size_t version = cudnnGetVersion();
-  const std::string name = "cuDNN " + std::to_string(version / 10000) + "." + std::to_string(version / 100 % 100);
-  if (properties().major < 8) return {name + " (no fused attention before sm_80)"};
-  return {name, [engine = std::make_shared<Engine>(stream)](const AttentionHeads& op) { return engine->run(op); }};
+  return "cuDNN " + std::to_string(version / 10000) + "." + std::to_string(version / 100 % 100);
 }
 
 }  // namespace vit::cuda
 
 #else
 
-vit::cuda::FusedAttention vit::cuda::make_fused_attention(cudaStream_t /*stream*/) { return {"built without cuDNN"}; }
+std::string vit::cuda::cudnn_name() { return {}; }
+vit::cuda::FusedAttention vit::cuda::make_fused_attention(Launcher& /*launcher*/) { return {}; }
 
 #endif

@@ -1,20 +1,19 @@
 #pragma once
 
-#include <cuda_runtime_api.h>
-
 #include <functional>
+#include <optional>
 #include <string>
 
 #include "kernels/cuda/heads.hpp"
+#include "kernels/cuda/launcher.hpp"
 
 namespace vit::cuda {
 
-// Attention on cuDNN's tensor-core kernels.
-struct FusedAttention {
-  std::string library;                             // its name and version, or why it is not used
-  std::function<bool(const AttentionHeads&)> run;  // returns false where they do not apply; empty without them
-};
+// Attention in 16 bits on cuDNN's fused kernels. It returns why, for one that they do not take.
+using FusedAttention = std::function<std::optional<Refusal>(const AttentionHeads&)>;
 
-FusedAttention make_fused_attention(cudaStream_t stream);
+// These are only for a cuDNN that has been loaded.
+FusedAttention make_fused_attention(Launcher& launcher);
+std::string cudnn_name();  // with its version
 
 }  // namespace vit::cuda

@@ -13,9 +13,10 @@ struct Heads {
   constexpr Index sample_stride() const { return first.rows * first.stride; }
 
   // `task` counts through [samples, heads].
-  constexpr Tensor operator[](Index task) const {
+  constexpr Tensor operator[](unsigned task) const {
+    const auto heads = static_cast<unsigned>(count);
     Tensor head = first;
-    head.data += (task / count * sample_stride() + task % count * head_stride) * size_of(first.dtype);
+    head.data += (task / heads * sample_stride() + task % heads * head_stride) * size_of(first.dtype);
     return head;
   }
 };
@@ -39,6 +40,20 @@ struct AttentionHeads {
 
   bool is_backward() const { return d_out.first.given(); }
   constexpr Index tasks() const { return shape.samples.size() * shape.heads.size(); }
+
+  // The attention of some tasks, which are whole samples or lie within one.
+  AttentionHeads slice(Range some) const {
+    AttentionHeads piece = *this;
+    const Index sample = shape.samples.begin + some.begin / shape.heads.size();
+    const Index head = shape.heads.begin + some.begin % shape.heads.size();
+    piece.shape.samples = {sample, sample + ceil_div(some.size(), shape.heads.size())};
+    piece.shape.heads = {head, head + std::min(some.size(), shape.heads.size())};
+    piece.log_sum_exp = log_sum_exp.row_range(some);
+    for (Heads* heads : {&piece.q, &piece.k, &piece.v, &piece.out, &piece.d_out, &piece.d_q, &piece.d_k, &piece.d_v}) {
+      if (heads->first.given()) *heads = {(*heads)[some.begin], piece.shape.heads.size(), heads->head_stride};
+    }
+    return piece;
+  }
 
   AttentionShape shape;
   Dropout dropout;

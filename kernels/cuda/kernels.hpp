@@ -1,4 +1,4 @@
-// Our own GPU kernels. Each call is one launch unless it says otherwise, and none when there is nothing to write.
+// Our own GPU kernels. Each call is one launch, and none when there is nothing to write.
 #pragma once
 
 #include <cuda_runtime_api.h>
@@ -14,14 +14,7 @@ struct Tally {
   static constexpr int kMostBlocks = 1024;
 
   std::array<unsigned, kMostBlocks> finished;  // zero between kernels
-  std::array<std::array<std::byte, 1024>, kMostBlocks> parts;
-};
-
-// Turns a convolution's weight from [a x taps, b] into [b x taps, a], which is between our order and cuDNN's.
-struct SwapChannels {
-  Tensor from;  // f32
-  Tensor to;
-  bool accumulate = false;
+  alignas(16) std::array<std::array<std::byte, 1024>, kMostBlocks> parts;
 };
 
 // Fails if the build has no code for the selected GPU.
@@ -30,29 +23,80 @@ cudaError_t load_a_kernel();
 void launch(cudaStream_t stream, const Zero& op);
 void launch(cudaStream_t stream, const Copy& op);
 void launch(cudaStream_t stream, const ExtractPatches& op);
-void launch(cudaStream_t stream, const MatMul& op);                         // for what cuBLASLt turns down
-void launch(cudaStream_t stream, const Gelu& op, const Tensor& bias = {});  // of x + bias
+void launch(cudaStream_t stream, const Gelu& op);  // which leaves x as it is
 void launch(cudaStream_t stream, const GeluBackward& op);
-void launch(cudaStream_t stream, const Convolve& op);  // for what cuDNN turns down
-void launch(cudaStream_t stream, const SwapChannels& op);
 void launch(cudaStream_t stream, const ReluPool& op);
 void launch(cudaStream_t stream, const ReluPoolBackward& op);
 void launch(cudaStream_t stream, const RowMoments& op);
-void launch(cudaStream_t stream, const LayerNorm& op, const Copy& residual = {});  // which first writes op.x
+void launch(cudaStream_t stream, const LayerNorm& op);
 void launch(cudaStream_t stream, const LayerNormSums& op);
 void launch(cudaStream_t stream, const MergeAttention& op);
 void launch(cudaStream_t stream, const SummariseLogits& op);
 void launch(cudaStream_t stream, const CrossEntropy& op);
 void launch(cudaStream_t stream, const AdamW& op);
 void launch(cudaStream_t stream, const Sgd& op);
-
-void launch(cudaStream_t stream, const ColumnSum& op, Tally* tally);
 void launch(cudaStream_t stream, const SumSquares& op, Tally* tally);
-void launch(cudaStream_t stream, const LayerNormBackward& op, Tally* tally);  // two
 
-// `weighted` += the sum of the rows of x times `factor`, in the same pass.
-void launch(cudaStream_t stream, const ColumnSum& op, const Tensor& factor, const Tensor& weighted, Tally* tally);
+// `more_sums` takes the columns after those of `op.sums`, from the next multiple of 8 on.
+void launch(cudaStream_t stream, const ColumnSum& op, Tally* tally, const Tensor& more_sums = {});
 
-void launch_attention(cudaStream_t stream, const AttentionHeads& op);  // two for backward
+// ---- LayerNorm's backward
+
+inline constexpr Index kWidestNorm = 2048;  // features; a wider row needs `sums`
+
+// Its blocks leave their terms of d_gain and of d_bias side by side in `terms`, for a ColumnSum.
+Tensor shape_of_terms(const LayerNormBackward& op);
+void launch(cudaStream_t stream, const LayerNormBackward& op, const Tensor& terms);
+
+// ---- For what the libraries turn down
+
+// Each operand is `count` matrices, one above the other. It leaves out `b_sums` and the epilogue.
+void launch(cudaStream_t stream, const MatMul& op, Index count);
+void launch(cudaStream_t stream, const Convolve& op);
+
+// ---- Around the libraries' calls
+
+// Turns a convolution's weight from [a x taps, b] into [b x taps, a], which is between our order and cuDNN's.
+struct SwapChannels {
+  Tensor from;  // f32
+  Tensor to;
+  bool accumulate = false;
+};
+
+// Copies `height` tokens of some heads into matrices one above the other, padded with zeros, or back.
+struct StackHeads {
+  Heads heads;
+  unsigned first_task;
+  Index first_token;
+  Index height;
+  Tensor stack;  // [tasks x height, a multiple of 8]
+  bool unstack = false;
+};
+
+// weights = dropout(softmax(scores / sqrt(head_dim))), on stacks of [queries, keys]. Padding becomes zero.
+struct Softmax {
+  AttentionShape shape;
+  Dropout dropout;
+  Tensor log_sum_exp;  // of all tasks and queries
+  unsigned first_task;
+  Index first_query;
+  Index height;
+  Tensor scores;  // f32
+  Tensor weights;
+};
+
+// Reads `log_sum_exp`, and writes `weights` again, and `d_scores`.
+struct SoftmaxBackward {
+  Softmax forward;
+  Heads out;
+  Heads d_out;
+  Tensor d_weights;  // f32
+  Tensor d_scores;
+};
+
+void launch(cudaStream_t stream, const SwapChannels& op);
+void launch(cudaStream_t stream, const StackHeads& op);
+void launch(cudaStream_t stream, const Softmax& op);
+void launch(cudaStream_t stream, const SoftmaxBackward& op);
 
 }  // namespace vit::cuda

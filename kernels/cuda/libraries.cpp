@@ -74,6 +74,7 @@ FORWARD(cublas_lt, cublasLtMatmulPreferenceDestroy);
 FORWARD(cublas_lt, cublasLtMatmulPreferenceSetAttribute);
 FORWARD(cublas_lt, cublasLtMatrixLayoutCreate);
 FORWARD(cublas_lt, cublasLtMatrixLayoutDestroy);
+FORWARD(cublas_lt, cublasLtMatrixLayoutSetAttribute);
 
 #ifdef VIT_CUDNN
 FORWARD(cudnn, cudnnBackendCreateDescriptor);

@@ -23,9 +23,9 @@ cudaEvent_t make_event() {
   return event;
 }
 
-std::byte* make_pinned() {
+std::byte* make_pinned(Index bytes) {
   void* memory = nullptr;
-  check(cudaMallocHost(&memory, kPinnedBytes), "pin host memory");
+  check(cudaMallocHost(&memory, bytes), "pin host memory");
   return static_cast<std::byte*>(memory);
 }
 
@@ -33,7 +33,13 @@ std::byte* make_pinned() {
 
 // Traffic goes first, because other GPUs are waiting for it.
 Queue::Queue()
-    : compute_(make_stream(false)), traffic_(make_stream(true)), ready_(make_event()), pinned_(make_pinned()) {}
+    : compute_(make_stream(false)),
+      traffic_(make_stream(true)),
+      ready_(make_event()),
+      pinned_(make_pinned(kPinnedBytes)),
+      prefetch_{Stream(make_stream(false)), Event(make_event()), Event(make_event())} {
+  check(cudaEventRecord(prefetch_.taken.get(), stream()), "record an event");
+}
 
 void Queue::upload(const void* from, std::byte* to, Index bytes) {
   for (Index done = 0; done < bytes; done += kPinnedBytes) {
@@ -56,17 +62,39 @@ void Queue::download(const std::byte* from, void* to, Index bytes) {
   }
 }
 
+void Queue::prefetch(const void* from, Index bytes) {
+  auto& [uploads, arrived, taken, on_host, on_device, capacity] = prefetch_;
+  wait_for(uploads.get());
+  if (bytes > capacity) {
+    finish();
+    on_host.reset(make_pinned(bytes));
+    on_device = allocate(bytes);
+    capacity = bytes;
+  }
+  std::memcpy(on_host.get(), from, bytes);
+  check(cudaStreamWaitEvent(uploads.get(), taken.get(), 0), "wait for an event");
+  check(cudaMemcpyAsync(on_device.get(), on_host.get(), bytes, cudaMemcpyHostToDevice, uploads.get()),
+        "copy to the GPU");
+  check(cudaEventRecord(arrived.get(), uploads.get()), "record an event");
+}
+
+// A copy within the GPU is quick, and lets one recorded graph read every batch.
+void Queue::take_prefetched(std::byte* to, Index bytes) {
+  check(cudaStreamWaitEvent(stream(), prefetch_.arrived.get(), 0), "wait for an event");
+  check(cudaMemcpyAsync(to, prefetch_.on_device.get(), bytes, cudaMemcpyDeviceToDevice, stream()), "copy on the GPU");
+  check(cudaEventRecord(prefetch_.taken.get(), stream()), "record an event");
+}
+
 // Polls, because a blocking wait would starve MPI and hide a peer's failure.
-void Queue::finish() {
-  cudaError_t status = cudaStreamQuery(stream());
-  for (bool begins = true; status == cudaErrorNotReady; begins = false, status = cudaStreamQuery(stream())) {
+void Queue::wait_for(cudaStream_t awaited) {
+  cudaError_t status = cudaStreamQuery(awaited);
+  for (bool begins = true; status == cudaErrorNotReady; begins = false, status = cudaStreamQuery(awaited)) {
     for (const auto& weak : checks_) {
       if (const auto alive = weak.lock()) (*alive)(begins);
     }
     std::this_thread::yield();
   }
   check(status, "finish the GPU's work");
-  pinned_used_ = 0;
 }
 
 int Queue::fork(const std::function<void(cudaStream_t)>& enqueue) {

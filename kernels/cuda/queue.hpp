@@ -9,7 +9,7 @@ namespace vit::cuda {
 
 using Graph = Owned<cudaGraphExec_t, cudaGraphExecDestroy>;
 
-// The order of work on the GPU: a stream for operations, a stream for traffic, and the events between them.
+// The order of work on the GPU: streams for operations, traffic and prefetching, and the events between them.
 class Queue {
  public:
   Queue();
@@ -20,28 +20,46 @@ class Queue {
   void upload(const void* from, std::byte* to, Index bytes);
   void download(const std::byte* from, void* to, Index bytes);
 
-  void finish();  // waits for all operations
+  void finish() {  // waits for all operations
+    wait_for(stream());
+    pinned_used_ = 0;
+  }
 
   // As CudaBackend describes them.
   int fork(const std::function<void(cudaStream_t)>& enqueue);
   void join(int ticket);
+  void prefetch(const void* from, Index bytes);
+  void take_prefetched(std::byte* to, Index bytes);
   void while_waiting(std::weak_ptr<CudaBackend::Check> check) { checks_.push_back(std::move(check)); }
 
-  // What `work` puts on the two streams, without running it.
+  // What `work` puts on the streams for operations and traffic, without running it.
   Graph capture(const std::function<void()>& work) const;
   void play(const Graph& graph) const;
 
  private:
   using Stream = Owned<cudaStream_t, cudaStreamDestroy>;
   using Event = Owned<cudaEvent_t, cudaEventDestroy>;
+  using Pinned = Owned<std::byte*, cudaFreeHost>;
+
+  struct Prefetch {
+    Stream stream;
+    Event arrived;
+    Event taken;
+    Pinned on_host;
+    Buffer on_device{nullptr, nullptr};
+    Index capacity = 0;
+  };
+
+  void wait_for(cudaStream_t awaited);
 
   Stream compute_;
   Stream traffic_;
   Event ready_;
   std::vector<Event> arrivals_;  // by ticket
   std::vector<int> free_tickets_;
-  Owned<std::byte*, cudaFreeHost> pinned_;
+  Pinned pinned_;
   Index pinned_used_ = 0;  // by copies that may not have run yet
+  Prefetch prefetch_;
   std::vector<std::weak_ptr<CudaBackend::Check>> checks_;
 };
 

@@ -5,6 +5,9 @@
 #include <cuda_fp16.h>
 #include <cuda_runtime.h>
 
+#include <stdexcept>
+
+#include "kernels/cuda/backend.hpp"
 #include "kernels/cuda/kernels.hpp"
 #include "kernels/cuda/runtime.hpp"
 #include "kernels/formulas.hpp"
@@ -14,10 +17,13 @@ namespace vit::cuda {
 inline constexpr int kWarp = 32;
 inline constexpr int kBlock = 256;
 inline constexpr int kWarps = kBlock / kWarp;
+inline constexpr Index kMostThreads = Index{1} << 32U;  // so that a thread finds its place with 32-bit divisions
 
 template <class Arguments>
 void start(void (*kernel)(Arguments), cudaStream_t stream, Index blocks, int threads, const Arguments& arguments) {
   if (blocks == 0) return;
+  if (blocks * threads > kMostThreads)
+    throw std::length_error(std::string("a tensor is too large. ") + kGpuMemoryAdvice);
   cudaLaunchConfig_t config{};
   config.gridDim = dim3(static_cast<unsigned>(blocks));
   config.blockDim = dim3(threads);
@@ -37,53 +43,70 @@ void by_rows(void (*kernel)(Arguments), cudaStream_t stream, Index rows, const A
   start(kernel, stream, ceil_div(rows, kWarps), kBlock, arguments);
 }
 
-// A thread for each four elements of `shape`.
-template <class Arguments>
-void by_quads(void (*kernel)(Arguments), cudaStream_t stream, const Tensor& shape, const Arguments& arguments) {
-  start(kernel, stream, ceil_div(shape.rows * ceil_div(shape.cols, 4), kBlock), kBlock, arguments);
-}
-
 struct Spot {
   Index row;  // past the last for a thread that has nothing to do
   Index col;
 };
 
-__device__ inline Spot own_quad(const Tensor& shape) {
-  const Index quad = Index{blockIdx.x} * kBlock + threadIdx.x;
-  const Index quads = ceil_div(shape.cols, 4);
-  return {quad / quads, quad % quads * 4};
+// A thread for each `n` elements of `shape`.
+template <int n, class Arguments>
+void by_packs(void (*kernel)(Arguments), cudaStream_t stream, const Tensor& shape, const Arguments& arguments) {
+  start(kernel, stream, ceil_div(shape.rows * ceil_div(shape.cols, n), kBlock), kBlock, arguments);
 }
 
-// Calls visit(column) on this lane's quads of a row.
-template <class Visit>
+template <int n>
+__device__ inline Spot own_pack(const Tensor& shape) {
+  const unsigned pack = blockIdx.x * kBlock + threadIdx.x;
+  const auto packs = static_cast<unsigned>(ceil_div(shape.cols, n));
+  return {pack / packs, Index{pack % packs} * n};
+}
+
+template <class Arguments>
+void by_quads(void (*kernel)(Arguments), cudaStream_t stream, const Tensor& shape, const Arguments& arguments) {
+  by_packs<4>(kernel, stream, shape, arguments);
+}
+
+__device__ inline Spot own_quad(const Tensor& shape) { return own_pack<4>(shape); }
+
+// Calls visit(column) on this lane's packs of a row.
+template <int n = 4, class Visit>
 __device__ inline void along_row(Index cols, const Visit& visit) {
-  for (Index col = Index{4} * lane(); col < cols; col += Index{4} * kWarp) visit(col);
+  for (Index col = Index{n} * lane(); col < cols; col += Index{n} * kWarp) visit(col);
 }
 
-// ---- Four elements
+// ---- Neighbouring elements
 
-template <class T>
-struct alignas(4 * sizeof(T)) Four {
-  std::array<T, 4> items;
+template <class T, int n>
+struct alignas(std::min<std::size_t>(n * sizeof(T), 16)) Pack {
+  std::array<T, n> items;
 
   constexpr T& operator[](int i) { return items[i]; }
   constexpr T operator[](int i) const { return items[i]; }
 };
+
+template <class T>
+using Four = Pack<T, 4>;
 using Quad = Four<float>;
 
-template <class Rule>
+template <int n = 4, class Rule>
 __device__ inline auto each(const Rule& rule) {
-  return Four<decltype(rule(0))>{{rule(0), rule(1), rule(2), rule(3)}};
+  Pack<decltype(rule(0)), n> pack;
+#pragma unroll
+  for (int i = 0; i < n; ++i) pack[i] = rule(i);
+  return pack;
 }
 
-__device__ inline Quad operator+(const Quad& a, const Quad& b) {
-  return each([&](int i) { return a[i] + b[i]; });
+template <int n>
+__device__ inline Pack<float, n> operator+(const Pack<float, n>& a, const Pack<float, n>& b) {
+  return each<n>([&](int i) { return a[i] + b[i]; });
 }
-__device__ inline Quad operator*(const Quad& a, const Quad& b) {
-  return each([&](int i) { return a[i] * b[i]; });
+template <int n>
+__device__ inline Pack<float, n> operator*(const Pack<float, n>& a, const Pack<float, n>& b) {
+  return each<n>([&](int i) { return a[i] * b[i]; });
 }
-__device__ inline Quad operator*(const Quad& a, float b) {
-  return each([&](int i) { return a[i] * b; });
+template <int n>
+__device__ inline Pack<float, n> operator*(const Pack<float, n>& a, float b) {
+  return each<n>([&](int i) { return a[i] * b; });
 }
 __device__ inline float sum(const Quad& a) { return (a[0] + a[1]) + (a[2] + a[3]); }
 
@@ -126,28 +149,6 @@ __device__ inline void store(const Tensor& to, Index row, Index col, const Quad&
   write(to.row<std::uint16_t>(row) + col, to.cols - col,
         to.dtype == DType::f16 ? each([&](int i) { return __half_raw(__float2half_rn(values[i])).x; })
                                : each([&](int i) { return __nv_bfloat16_raw(__float2bfloat16_rn(values[i])).x; }));
-}
-
-// What dropout multiplies the four elements from `first` by. They may straddle two draws.
-__device__ inline Quad dropout_factors(const Dropout& dropout, Index first) {
-  const auto pair = [](std::uint32_t low, std::uint32_t high) { return std::uint64_t{high} << 32U | low; };
-  const RandomWords words = dropout.random.draw(dropout.state->step, first / 8);
-  const auto offset = static_cast<unsigned>(first % 8);
-  std::uint64_t bits = offset < 4 ? pair(words[0], words[1]) : pair(words[2], words[3]);
-  if (const unsigned shift = 16 * (offset % 4); shift > 0) {
-    const RandomWords next =
-        offset < 4 ? RandomWords{words[2], words[3]} : dropout.random.draw(dropout.state->step, first / 8 + 1);
-    bits = bits >> shift | pair(next[0], next[1]) << (64 - shift);
-  }
-  const float kept = 1 / (1 - dropout.probability);
-  return each([&](int i) { return static_cast<int>(bits >> 16 * i & 0xFFFFU) < dropout.threshold() ? 0 : kept; });
-}
-
-__device__ inline void copy_quad(const Copy& op, Index row, Index col) {
-  Quad values = load(op.from, row, col);
-  if (op.drop_path.active()) values = values * path_factor(op, row);
-  if (op.dropout.active()) values = values * dropout_factors(op.dropout, op.window.row_start(row) + col);
-  store(op.to, row, col, op.plus.given() ? values + load(op.plus, row, col) : values);
 }
 
 // ---- Sums. All threads that take part must call these, and all get the result.

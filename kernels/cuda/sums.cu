@@ -1,13 +1,12 @@
 // Sums over many rows. How they are cut among blocks depends on their size alone, so replicas agree to the bit.
-#include "kernels/cuda/simt.cuh"
+#include "kernels/cuda/octets.cuh"
 
 namespace vit::cuda {
 namespace {
 
-constexpr Index kStrip = Index{4} * kWarp;  // the columns of one block
+constexpr Index kStrip = Index{8} * kWarp;  // the columns of one block
 
-using Pair = std::array<Quad, 2>;  // plain and weighted
-using Strip = std::array<Pair, kWarp>;
+using Strip = std::array<Octet, kWarp>;
 static_assert(sizeof(Strip) <= sizeof(Tally::parts[0]));
 
 __shared__ std::array<Strip, kWarps> strips;
@@ -24,48 +23,45 @@ __device__ bool finishes_last(unsigned& finished, unsigned count) {
   return is_last;
 }
 
-__device__ Pair add(const Pair& a, const Pair& b) { return {a[0] + b[0], a[1] + b[1]}; }
-
-__device__ Pair sum_over_warps(const Pair& own) {
+__device__ Octet sum_over_warps(const Octet& own) {
   strips[warp()][lane()] = own;
   __syncthreads();
-  Pair total{};
-  for (const Strip& strip : strips) total = add(total, strip[lane()]);
+  Octet total{};
+  for (const Strip& strip : strips) total = total + strip[lane()];
   return total;
 }
 
 struct ColumnSums {
   Tensor x;
-  Tensor factor;
   Tensor sums;
-  Tensor weighted;
-  unsigned chunks;  // of the rows
+  Tensor more_sums;
+  unsigned chunks;  // of the rows, which are dealt out to them a warp at a time
   Tally* tally;
 };
 
+template <class T>
 __global__ void column_sums(const ColumnSums op) {
   const unsigned strip = blockIdx.x / op.chunks;
-  const Index col = strip * kStrip + Index{4} * lane();
-  const Range rows = Range{0, op.x.rows}.share(op.chunks, blockIdx.x % op.chunks);
-  Pair total{};
-  for (Index row = rows.begin + warp(); row < rows.end; row += kWarps) {
-    const Quad x = load(op.x, row, col);
-    total = add(total, {x, x * load(op.factor, row, col)});
-  }
+  const Index col = strip * kStrip + Index{8} * lane();
+  Octet total{};
+  for (Index row = blockIdx.x % op.chunks * kWarps + warp(); row < op.x.rows; row += Index{op.chunks} * kWarps)
+    total = total + load8<T>(op.x, row, col);
   total = sum_over_warps(total);
 
   if (op.chunks > 1) {
-    const auto part = [&](unsigned block) -> Pair& { return reinterpret_cast<Strip&>(op.tally->parts[block])[lane()]; };
+    const auto part = [&](unsigned block) -> Octet& {
+      return reinterpret_cast<Strip&>(op.tally->parts[block])[lane()];
+    };
     if (warp() == 0) part(blockIdx.x) = total;
     if (!finishes_last(op.tally->finished[strip], op.chunks)) return;
     total = {};
-    for (unsigned chunk = warp(); chunk < op.chunks; chunk += kWarps)
-      total = add(total, part(strip * op.chunks + chunk));
+    for (unsigned chunk = warp(); chunk < op.chunks; chunk += kWarps) total = total + part(strip * op.chunks + chunk);
     total = sum_over_warps(total);
   }
   if (warp() > 0) return;
-  store(op.sums, 0, col, load(op.sums, 0, col) + total[0]);
-  store(op.weighted, 0, col, load(op.weighted, 0, col) + total[1]);
+  const auto add_to = [&](const Tensor& sums, Index at) { store8<Any>(sums, 0, at, load8<Any>(sums, 0, at) + total); };
+  const Index split = round_up(op.sums.cols, 8);
+  col < split ? add_to(op.sums, col) : add_to(op.more_sums, col - split);
 }
 
 struct TalliedSquares {
@@ -93,16 +89,16 @@ __global__ void sum_squares(const TalliedSquares op) {
 
 }  // namespace
 
-void launch(cudaStream_t stream, const ColumnSum& op, const Tensor& factor, const Tensor& weighted, Tally* tally) {
+void launch(cudaStream_t stream, const ColumnSum& op, Tally* tally, const Tensor& more_sums) {
   if (op.x.size() == 0) return;
   constexpr Index kLeastRows = Index{8} * kWarps;  // so that adding up the chunks is a small part of the work
   const Index count = ceil_div(op.x.cols, kStrip);
   const Index chunks = std::max<Index>(1, std::min(ceil_div(op.x.rows, kLeastRows), Tally::kMostBlocks / count));
-  start(column_sums, stream, count * chunks, kBlock,
-        {op.x, factor, op.sums, weighted, static_cast<unsigned>(chunks), tally});
+  specialise(are_regular(op.x.dtype, op.x), op.x.dtype, [&](auto type) {
+    start(column_sums<decltype(type)>, stream, count * chunks, kBlock,
+          {op.x, op.sums, more_sums, static_cast<unsigned>(chunks), tally});
+  });
 }
-
-void launch(cudaStream_t stream, const ColumnSum& op, Tally* tally) { launch(stream, op, {}, {}, tally); }
 
 void launch(cudaStream_t stream, const SumSquares& op, Tally* tally) {
   const Index blocks = ceil_div(op.grad.cols, Index{16} * kBlock);

@@ -2,11 +2,15 @@
 
 #include <fmt/format.h>
 
+#include <algorithm>
+#include <cstdlib>
+
 #include "kernels/cpu/backend.hpp"
 #include "lib/comm/host.hpp"
 #include "lib/comm/nccl_transport.hpp"
 #include "lib/comm/staged_transport.hpp"
 #include "lib/comm/watchdog.hpp"
+#include "lib/io/checksum.hpp"
 #include "lib/io/error.hpp"
 #include "lib/io/units.hpp"
 
@@ -48,9 +52,18 @@ int check_gpu_memory(const World& world, const Gpu& gpu, const Footprint& footpr
   return sharers;
 }
 
-Equipment on_gpu(const Config& config, const World& world, const Connect& over_mpi, int sharers) {
+// NCCL refuses two ranks on one GPU, unless NCCL_HOSTID tells it that they are on different hosts.
+bool shares_gpu_for_nccl(const World& world, const Gpu& gpu) {
+  const char* host = std::getenv("NCCL_HOSTID");
+  const std::vector<Index> own{gpu.identity[0], gpu.identity[1],
+                               static_cast<Index>(checksum(host != nullptr ? host : ""))};
+  return std::ranges::count(world.gather_on_host(own), own) > 1;
+}
+
+Equipment on_gpu(const Config& config, const World& world, const Connect& over_mpi, const Gpu& gpu, int sharers) {
   // All groups take one road, since NCCL and a blocking MPI could wait for each other.
-  std::array<Index, 2> worst{sharers, world.size() > 1 && sharers == 1 && !has_nccl() ? 1 : 0};
+  const bool shared = shares_gpu_for_nccl(world, gpu);
+  std::array<Index, 2> worst{shared ? sharers : 1, world.size() > 1 && !shared && !has_nccl() ? 1 : 0};
   world.max(worst);
   const bool staged = worst[0] > 1 || worst[1] != 0;
 
@@ -83,7 +96,8 @@ Equipment on_gpu(const Config& config, const World& world, const Connect& over_m
   } else if (world.size() > 1) {
     description += staged ? "; NCCL cannot be loaded, so traffic goes through the host" : ", NCCL";
   }
-  return {std::move(owner), connect, description, false, watch};
+  CudaBackend* backend = owner.get();
+  return {std::move(owner), connect, description, false, watch, backend};
 }
 
 }  // namespace
@@ -99,7 +113,7 @@ Equipment equip(const Config& config, const World& world, const Connect& over_mp
       throw InputError(fmt::format("{}, but {}", config.quote("device"), cause.what()));
     why_cpu = fmt::format("; no GPU is used, because {}", cause.what());
   }
-  if (gpu) return on_gpu(config, world, over_mpi, check_gpu_memory(world, *gpu, footprint, other_bytes));
+  if (gpu) return on_gpu(config, world, over_mpi, *gpu, check_gpu_memory(world, *gpu, footprint, other_bytes));
 
   Equipment equipment{make_cpu_backend(threads), over_mpi};
   equipment.description = equipment.backend->description() + " per rank" + why_cpu;

@@ -16,6 +16,7 @@ struct Equipment {
   std::string description;
   bool on_cpu = true;
   std::shared_ptr<void> watch;  // which the backend refers to
+  CudaBackend* gpu = nullptr;   // the backend, unless it is the CPU
 };
 
 // All ranks call this, and all get the same kind of device. `over_mpi` carries tensors that are in host memory.

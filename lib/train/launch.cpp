@@ -5,6 +5,7 @@
 #include <bit>
 #include <cmath>
 
+#include "kernels/cuda/backend.hpp"
 #include "lib/io/error.hpp"
 #include "lib/io/units.hpp"
 #include "lib/model/initialise.hpp"
@@ -58,6 +59,7 @@ Launch::Launch(const Job& job, const World& world, const Connect& connect, Index
   }
   worker_ =
       std::make_unique<Worker>(job, world.rank(), timed_ ? *timed_ : backend(), equipment_.connect, footprint.arenas);
+  if (!config.profile) worker_->prefetch_on(equipment_.gpu);
 
   if (!options.first_weights) return;
   Context& context = worker_->context();
@@ -99,11 +101,17 @@ void Launch::warn() {
         config.show("precision")));
   }
   if (const std::optional<std::string> advice = placement_advice(job_, hosts_)) console_.warn(*advice);
+  if (equipment_.on_cpu) return;
+  equipment_.gpu->on_route([this](const Route& route) {
+    if (route.slow) console_.warn(route.text() + ". That is slower than it should be");
+  });
 }
 
 void Launch::introduce_model() {
   console_.say("device   " + equipment_.description);
   for (const std::string& line : origin_) console_.say("weights  " + line);
+  if (!equipment_.on_cpu)
+    equipment_.gpu->on_route([this](const Route& route) { console_.say("route    " + route.text()); });
 }
 
 void Launch::introduce() {

@@ -174,7 +174,7 @@ class Run {
                       .lr = learning_rate(config_, training_.batches_per_epoch(), step_),
                       .images = batch.size};
     Totals totals;
-    profiler_.step(last_step_ - step_, [&] { totals = worker_.step(batch, step_, record.lr); });
+    profiler_.step(last_step_ - step_, [&] { totals = worker_.step(batch, step_, record.lr, {}, &training_); });
     evaluated_ = false;
     if (config_.precision == Precision::fp16) record.loss_scale = worker_.loss_scale().value();
     check(totals, "loss");

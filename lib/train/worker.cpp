@@ -1,7 +1,9 @@
 #include "lib/train/worker.hpp"
 
 #include <cmath>
+#include <utility>
 
+#include "kernels/cuda/backend.hpp"
 #include "lib/io/error.hpp"
 
 namespace vit {
@@ -101,7 +103,8 @@ Loader Worker::loader(const Dataset& dataset, Loader::Use use, LoaderOptions opt
   return {dataset, job_.config, use, [this](Index batch_size) { return needs(batch_size); }, std::move(options)};
 }
 
-Totals Worker::step(const Batch& batch, Index number, double lr, const std::function<void()>& inspect) {
+Totals Worker::step(const Batch& batch, Index number, double lr, const std::function<void()>& inspect,
+                    const Loader* source) {
   const float scale = loss_scale_.value();
   const StepState state{static_cast<std::uint32_t>(number), static_cast<float>(lr),
                         scale / static_cast<float>(batch.size), scale};
@@ -119,11 +122,12 @@ Totals Worker::step(const Batch& batch, Index number, double lr, const std::func
     optimizer_.step();
   };
   inspect ? work() : routine(batch, true)(work);
+  if (source != nullptr) prefetch(*source);
 
   // An overflow anywhere reaches every rank through the norm, and the optimizer has then changed nothing.
   Totals totals = read_totals();
   if (std::isfinite(totals.loss) && !std::isfinite(totals.grad_squares) && loss_scale_.lower())
-    return step(batch, number, lr, inspect);
+    return step(batch, number, lr, inspect, source);
   loss_scale_.note_success();
   totals.grad_squares /= double{scale} * scale;
   return totals;
@@ -136,6 +140,7 @@ Totals Worker::evaluate(Loader& loader, const std::function<void(const Batch&, c
     load(batch);
     context_.run(Zero{inputs_.logits});
     routine(batch, false)([this] { execute(job_.evaluation, false); });
+    prefetch(loader);
     if (!inspect) continue;
     read_totals();  // so that a rank with no logits has finished its traffic too, before the caller waits for others
     inspect(batch, context_.parameters.download(inputs_.logits.row_range({0, inputs_.positions.size()})));
@@ -159,7 +164,17 @@ void Worker::load(const Batch& batch) {
   inputs_.positions = context_.place.shard({0, batch.size}, data_axes());
   inputs_.images = batch.resident.given() ? batch.resident : batch_images_;
   context_.run(Upload{batch.samples.data(), inputs_.samples.row_range({0, std::ssize(batch.samples)})});
-  context_.run(Upload{batch.images.data(), batch_images_.reshaped(1, std::ssize(batch.images))});
+  const Tensor images = batch_images_.reshaped(1, std::ssize(batch.images));
+  if (std::exchange(prefetched_, {}) == std::pair{batch.images.data(), batch.number} && images.size() > 0)
+    return gpu_->take_prefetched(images);
+  context_.run(Upload{batch.images.data(), images});
+}
+
+void Worker::prefetch(const Loader& loader) {
+  const Batch* next = gpu_ != nullptr ? loader.peek() : nullptr;
+  if (next == nullptr || next->images.empty()) return;
+  gpu_->prefetch(next->images.data(), std::ssize(next->images));
+  prefetched_ = {next->images.data(), next->number};
 }
 
 // The operations depend on nothing else: what changes from step to step is in the backend's memory.

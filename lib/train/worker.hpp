@@ -13,6 +13,8 @@
 
 namespace vit {
 
+class CudaBackend;
+
 struct ArenaSizes {
   Index scratch = 0;
   Index tape = 0;
@@ -49,9 +51,13 @@ class Worker {
   LossScale& loss_scale() { return loss_scale_; }
   Loader loader(const Dataset& dataset, Loader::Use use, LoaderOptions options = {});
 
+  // From now on, a loader's next batch goes to `gpu`, which is the backend, while that works on the one before.
+  void prefetch_on(CudaBackend* gpu) { gpu_ = gpu; }
+
   // Repeats itself at half the loss scale until no gradient overflows. `inspect` runs before each update, when every
-  // parameter's `grad` is the whole batch's, times the loss scale.
-  Totals step(const Batch& batch, Index number, double lr, const std::function<void()>& inspect = {});
+  // parameter's `grad` is the whole batch's, times the loss scale. `source` is the batch's loader.
+  Totals step(const Batch& batch, Index number, double lr, const std::function<void()>& inspect = {},
+              const Loader* source = nullptr);
 
   // After each batch, `inspect` gets this rank's part of the logits, laid out as `Inputs::logits`.
   Totals evaluate(Loader& loader, const std::function<void(const Batch&, const std::vector<float>&)>& inspect = {});
@@ -66,6 +72,7 @@ class Worker {
   Range microbatch(Range replica, int number) const { return replica.share(job_.pipeline.microbatches, number); }
   Tensor mailbox(int number, int microbatch_number) const;
   void load(const Batch& batch);
+  void prefetch(const Loader& loader);
   const Routine& routine(const Batch& batch, bool training);
   void execute(const Schedule& schedule, bool training);
   void run(const Task& task, bool training);
@@ -82,6 +89,8 @@ class Worker {
   LossScale loss_scale_;
   Inputs inputs_;
   Tensor batch_images_;
+  CudaBackend* gpu_ = nullptr;
+  std::pair<const std::uint8_t*, Index> prefetched_{};  // the batch's images on the host, and its number
   Storage data_sets_;
   std::vector<Tape> tapes_;
   std::vector<Stash> stashes_;

@@ -4,7 +4,7 @@ if(NOT VIT_HAS_CUDA)
 endif()
 
 # On a real GPU. Without one, these are skipped.
-vit_test(cuda_kernels COMMAND vit_tests "[kernels]" WITH VIT_TEST_DEVICE=cuda)
+vit_test(cuda_kernels COMMAND vit_tests "[kernels],[gpu],[routes]" WITH VIT_TEST_DEVICE=cuda)
 vit_test(cuda_steps COMMAND Python3::Interpreter ../cuda/test_steps.py)
 set_tests_properties(cuda_kernels cuda_steps PROPERTIES SKIP_RETURN_CODE 77)
 
@@ -33,9 +33,12 @@ foreach(program vit_train vit_tests)
 endforeach()
 
 set(emulated VIT_TEST_DEVICE=cuda VIT_TRAIN=$<TARGET_FILE:vit_train_emulated>)
-vit_test(emulated_kernels COMMAND vit_tests_emulated "[kernels]" WITH ${emulated})
-vit_test(emulated_kernels_t4 COMMAND vit_tests_emulated "*product*,*attention*,a convolution*"
+vit_test(emulated_kernels COMMAND vit_tests_emulated "[kernels],[gpu]" WITH ${emulated})
+vit_test(emulated_kernels_t4 COMMAND vit_tests_emulated "*product*,*matmul*,*epilogue*,a convolution*,[kernels]*attention*,[gpu]*attention*"
          WITH ${emulated} EMULATED_ARCH=75)
+foreach(arch 75 90)
+  vit_test(emulated_routes_sm_${arch} COMMAND vit_tests_emulated "[routes]" WITH ${emulated} EMULATED_DRY=1 EMULATED_MIB=15000 EMULATED_ARCH=${arch})
+endforeach()
 vit_test(emulated_layouts COMMAND ${MPIEXEC_EXECUTABLE} --oversubscribe -np 12 $<TARGET_FILE:vit_tests_emulated>
          "drawn shapes*,convolution strategies*" --order decl WITH ${emulated})
 vit_test(emulated_steps COMMAND Python3::Interpreter ../cuda/test_steps.py WITH ${emulated})

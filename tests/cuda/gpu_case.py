@@ -6,11 +6,11 @@ import os
 import random
 import re
 import sys
-from collections import Counter
+from collections import Counter, defaultdict
 from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "cli"))
-from harness import Case, read_metrics, read_model
+from harness import MPIRUN, Case, read_metrics, read_model
 
 DEVICE = os.environ.get("VIT_TEST_DEVICE", "cuda")
 IMAGE_BYTES = 3072
@@ -44,12 +44,20 @@ class GpuCase(Case):
             (self.folder / "cifar" / f"{name}.bin").write_bytes(b"".join(records))
         self.runs = {}
 
-    def run_job(self, *settings, device=DEVICE, name=None, words=(), **options):
-        """Returns the finished process, with its `folder`, and the emulator's `counts` over all ranks."""
+    def run_job(self, *settings, device=DEVICE, name=None, words=(), wrapper=(), ranks=0, **options):
+        """Returns the finished process, with its `folder`, its `routes`, and the emulator's `counts` over all ranks.
+
+        Each rank is started through the words of `wrapper`.
+        """
         folder = self.folder / (name or f"run{len(self.runs)}")
         options["environment"] = {"EMULATED_REPORT": "1"} | options.get("environment", {})
-        done = self.vit_train(*words, settings=[*JOB, *settings, f"device={device}", f"output.dir={folder}"], **options)
+        launcher = [*MPIRUN, "-np", str(ranks), *wrapper] if ranks else []
+        settings = [*JOB, *settings, f"device={device}", f"output.dir={folder}"]
+        done = self.vit_train(*words, settings=settings, prefix=launcher, **options)
         done.folder = folder
+        done.routes = defaultdict(set)
+        for work, kernel in re.findall("^route +(.*) runs on ([^,\n]*)", done.stdout, re.MULTILINE):
+            done.routes[work].add(kernel)
         done.counts = Counter()
         for line in re.findall("^emulated:(.*)", done.stderr, re.MULTILINE):
             done.counts.update({kind: int(number) for kind, number in re.findall(r"(\w+)=(\d+)", line)})

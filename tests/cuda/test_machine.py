@@ -64,19 +64,60 @@ class Work(GpuCase):
         self.assertGreater(longer["captured_nccl"], 0)
         self.assertNotIn("graph", self.run_job("cuda.graphs=false").counts)
 
-    def test_cudnn_runs_only_where_it_applies(self):
-        def calls(*settings, **machine):
-            done = self.run_job("train.max_steps=1", "cuda.graphs=false", *settings, environment=machine)
-            return done.counts["cudnn"]
+    def test_the_next_batch_uploads_during_a_step(self):
+        def counts(steps):
+            return self.run_job("data.augment=[erase]", f"train.max_steps={steps}").counts
 
-        forwards = 3 * (1 + 3)  # the blocks but the last, in one step and three test batches
-        self.assertEqual(calls("precision=bf16"), forwards + 3)
-        self.assertEqual(calls("precision=bf16", EMULATED_CUDNN="91002"), forwards)
-        self.assertEqual(calls("precision=bf16", "model.attention_probs_dropout_prob=0.1"), 3 * 3)
-        self.assertEqual(calls("precision=bf16", "model.num_attention_heads=2"), 0)
-        self.assertEqual(calls("precision=bf16", "cuda.cudnn=false"), 0)
-        self.assertEqual(calls("precision=bf16", EMULATED_MISSING="cudnn"), 0)
-        self.assertEqual(calls(), 0)
+        added = counts(3) - counts(2)
+        self.assertEqual(added["bytes_up_beside_work"], 2 * IMAGE_BYTES)  # the fourth batch
+        self.assertLess(added["bytes_up"] - added["bytes_up_beside_work"], IMAGE_BYTES)
+
+    def test_attention_says_why_cudnn_does_not_take_it(self):
+        for settings, machine, reason, warns in [
+            (["precision=fp32"], {}, "cuDNN has none in fp32", False),
+            (["model.attention_probs_dropout_prob=0.1"], {}, "it has dropout", False),
+            (["model.num_attention_heads=2"], {}, "a head's size is not a multiple of 8", False),
+            (["cuda.cudnn=false"], {}, "cuda.cudnn is false", False),
+            ([], {"EMULATED_ARCH": "75"}, "cuDNN has none before sm_80", False),
+            ([], {"EMULATED_MISSING": "cudnn"}, "cuDNN cannot be loaded (cudnn is missing)", True),
+            ([], {"EMULATED_CUDNN": "91002"}, "cuDNN's backward cannot be recorded", True),
+            ([], {"EMULATED_REFUSES": "cudnn_plans"}, "cuDNN has no kernel for it", True),
+        ]:
+            with self.subTest(reason):
+                done = self.run_job("precision=fp16", "train.max_steps=1", *settings, environment=machine)
+                route = f"attention's backward runs on batched matmuls, because {reason}"
+                self.assertEqual(done.routes["attention's backward"], {"batched matmuls"})
+                self.assertEqual(done.stdout.count(route), 1, done.stdout)
+                self.assertEqual(f"warning: {route}" in done.stderr, warns, done.stderr)
+
+    def test_cudnn_takes_every_block_but_the_last_and_the_ring_too(self):
+        settings = ["precision=bf16", "train.max_steps=1", "cuda.graphs=false"]
+        calls = 3 * (1 + 1 + 3)  # a forward, a backward and three test batches
+        self.assertEqual(self.run_job(*settings).counts["cudnn"], calls)
+        ring = self.run_job(*settings, "parallel={sep_size: 2, sep_mode: ring_attn}", ranks=2)
+        self.assertEqual(ring.counts["cudnn"], 2 * 2 * calls)
+
+    def test_what_cublas_refuses_falls_back_and_says_so(self):
+        for refused, matmuls, bias_gradient in [
+            ("cublas_first_algorithms", "cuBLASLt", "cuBLASLt's epilogue"),
+            ("cublas_epilogues", "cuBLASLt", "a pass of its own"),
+            ("cublas_heuristics", "a plain kernel", "a pass of its own"),
+            ("cublas_algorithms", "a plain kernel", "a pass of its own"),
+        ]:
+            with self.subTest(refused):
+                done = self.run_job("train.max_steps=3", environment={"EMULATED_REFUSES": refused})
+                self.assertEqual(
+                    (done.routes["a matmul"], done.routes["a bias gradient"]), ({matmuls}, {bias_gradient})
+                )
+                self.assertEqual("warning: a matmul runs on" in done.stderr, matmuls != "cuBLASLt")
+                self.assert_matches_cpu(done, "train.max_steps=3")
+
+    def test_gelu_is_an_epilogue_where_cublas_computes_our_function(self):
+        tanh = ["precision=fp16", "train.max_steps=3", "model={hidden_act: gelu_pytorch_tanh, intermediate_size: 32}"]
+        done = self.run_job(*tanh)
+        self.assertEqual(done.routes["GELU"] | done.routes["GELU's backward"], {"cuBLASLt's epilogue"})
+        self.assert_matches_cpu(done, *tanh, tolerance=32 * 2**-11)
+        self.assertEqual(self.run_job(*tanh, "model.hidden_act=gelu").routes["GELU"], {"a pass of its own"})
 
     def test_a_t4_runs_fp16_and_warns_of_bf16(self):
         machine = {"EMULATED_ARCH": "75"}

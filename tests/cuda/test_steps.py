@@ -1,5 +1,6 @@
 """Whole runs on a GPU, real or emulated, against one rank on the CPU. Exits with 77 if there is no GPU."""
 
+import os
 import re
 import subprocess
 import sys
@@ -12,12 +13,62 @@ from harness import TINY, command
 DROPOUT = "model.attention_probs_dropout_prob=0.2"
 
 
+def show(done, *words):
+    print("", *re.findall(f"^(?:{'|'.join(words)}) .*", done.stdout, re.MULTILINE), sep="\n", flush=True)
+
+
+class Routes(GpuCase):
+    """The libraries take what they should of a model with aligned sizes, and its steps match the CPU's."""
+
+    def check(self, *settings):
+        """Returns the routes, and the major number of the compute capability."""
+        sizes = "model={patch_size: 4, hidden_size: 64, num_attention_heads: 2, num_hidden_layers: 2}"
+        probe = [sizes, "model.intermediate_size=64", "train.max_steps=3", "precision=fp16", *settings]
+        done = self.run_job(*probe)
+        show(done, "device", "route")
+        self.assertNotIn("slower than it should be", done.stderr)
+        self.assertEqual(done.routes["a matmul"], {"cuBLASLt"})
+        self.assert_matches_cpu(done, *probe, tolerance=32 * 2**-11)
+        return done.routes, int(re.search(r"sm_(\d+)\d", done.stdout)[1])
+
+    def test_cudnn_takes_attention_but_for_the_last_block(self):
+        routes, major = self.check()
+        for work in ("attention", "attention's backward"):
+            self.assertEqual(routes[work], {"cuDNN", "batched matmuls"} if major >= 8 else {"batched matmuls"})
+
+    def test_cudnn_takes_a_stem_and_cublas_takes_attention_with_dropout(self):
+        routes, _ = self.check("model={stem_channels: [8, 8], patch_size: 8, hidden_act: gelu_pytorch_tanh}", DROPOUT)
+        self.assertEqual(routes["a convolution"], {"cuDNN"})
+        self.assertEqual(routes["attention's backward"], {"batched matmuls"})
+
+
+class NcclOnOneCard(GpuCase):
+    """Ranks with different NCCL_HOSTIDs pass for different hosts, so NCCL connects them over the loopback device."""
+
+    def test_collectives_and_messages_in_graphs(self):
+        host_for_each_rank = ["sh", "-c", 'NCCL_HOSTID="host$OMPI_COMM_WORLD_RANK" exec "$@"', "sh"]
+        card = os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0]
+        machine = {"CUDA_VISIBLE_DEVICES": card, "NCCL_NET": "Socket", "NCCL_SOCKET_IFNAME": "lo", "NCCL_DEBUG": "WARN"}
+        for ranks, layout in [
+            (2, "sharding_size: 2, sharding_stage: 3"),
+            (2, "pp_size: 2, num_microbatches: 3"),
+            (4, "tp_mode: 2d, tp_size: 4"),
+        ]:
+            with self.subTest(layout):
+                done = self.run_job(
+                    f"parallel={{{layout}}}", ranks=ranks, environment=machine, wrapper=host_for_each_rank
+                )
+                show(done, "device")
+                self.assertIn(", graphs, NCCL", done.stdout)
+                self.assert_matches_cpu(done)
+
+
 class Steps(GpuCase):
     def check(self, layouts, *settings, **options):
         for ranks, layout in layouts:
             with self.subTest(layout, settings=settings):
                 done = self.run_job(*settings, f"parallel={{{layout}}}", ranks=ranks)
-                print(layout, *settings, re.findall("^device +(.*)", done.stdout, re.MULTILINE), flush=True)
+                show(done, "device")
                 self.assert_matches_cpu(done, *settings, **options)
 
     def test_every_tensor_mode(self):
@@ -52,7 +103,8 @@ class Steps(GpuCase):
 
     def test_reduced_precision(self):
         """The tolerance is 32 roundings of an operand. Without attention dropout, cuDNN takes part."""
-        self.check([(0, ""), (4, "tp_size: 2, sep_size: 2")], "precision=bf16", tolerance=32 * 2**-8)
+        layouts = [(0, ""), (4, "tp_size: 2, sep_size: 2"), (2, "sep_size: 2, sep_mode: ring_attn")]
+        self.check(layouts, "precision=bf16", tolerance=32 * 2**-8)
         self.check([(4, "tp_mode: 2d, tp_size: 4")], "precision=fp16", tolerance=32 * 2**-11)
         self.check([(0, "")], "precision=tf32", tolerance=32 * 2**-11)
 

@@ -82,12 +82,14 @@ Tensor Bench::blank(Index rows, Index cols, DType dtype) {
 
 Matrix Bench::get(const Tensor& tensor) {
   Matrix matrix(tensor.rows, tensor.cols);
-  std::vector<std::byte> bytes(tensor.cols * size_of(tensor.dtype));
+  if (tensor.size() == 0) return matrix;
+  const Tensor with_gaps{tensor.data, tensor.dtype, 1, (tensor.rows - 1) * tensor.stride + tensor.cols};
+  std::vector<std::byte> bytes(with_gaps.bytes());
+  run(Download{with_gaps, bytes.data()});
   for (Index r = 0; r < tensor.rows; ++r) {
-    run(Download{tensor.row_range({r, r + 1}), bytes.data()});
     for (Index c = 0; c < tensor.cols; ++c) {
       std::uint64_t bits = 0;
-      std::memcpy(&bits, &bytes[c * size_of(tensor.dtype)], size_of(tensor.dtype));
+      std::memcpy(&bits, &bytes[(r * tensor.stride + c) * size_of(tensor.dtype)], size_of(tensor.dtype));
       matrix(r, c) = decode(tensor.dtype, bits);
     }
   }

@@ -1,9 +1,10 @@
-// A double of cuBLASLt: column-major D = alpha op(A) op(B) + beta C + bias.
+// A double of cuBLASLt: column-major D = epilogue(alpha op(A) op(B) + beta C), in strided batches.
 // Before sm_80 it has no algorithm for bf16, and no epilogue from fp16 into fp32, so that the fallbacks run.
 #include <cublasLt.h>
 
 #include <array>
 #include <bit>
+#include <cmath>
 #include <cstring>
 #include <map>
 #include <vector>
@@ -46,15 +47,25 @@ struct Layout {
   std::int64_t rows;
   std::int64_t cols;
   std::int64_t leading;
+  std::int32_t count = 1;
+  std::int64_t offset = 0;  // from one matrix of a batch to the next
 
-  std::size_t bytes() const { return ((cols - 1) * leading + rows) * size_of(type); }
+  std::int64_t extent() const { return (cols - 1) * leading + rows; }
+  std::size_t bytes() const { return ((count - 1) * offset + extent()) * size_of(type); }
 };
 
 struct Description {
   bool tf32 = false;
   std::array<cublasOperation_t, 2> transposes{CUBLAS_OP_N, CUBLAS_OP_N};
   cublasLtEpilogue_t epilogue = CUBLASLT_EPILOGUE_DEFAULT;
-  const void* bias = nullptr;
+  void* bias = nullptr;
+  void* aux = nullptr;
+  std::int64_t aux_leading = 0;
+
+  bool adds_bias() const { return epilogue == CUBLASLT_EPILOGUE_BIAS || epilogue == CUBLASLT_EPILOGUE_GELU_AUX_BIAS; }
+  bool applies_gelu() const {
+    return epilogue == CUBLASLT_EPILOGUE_GELU_AUX || epilogue == CUBLASLT_EPILOGUE_GELU_AUX_BIAS;
+  }
 };
 
 // The algorithm that the heuristic returns needs all that the preference allows.
@@ -62,6 +73,7 @@ struct Preference {
   std::array<std::uint32_t, 4> alignments{256, 256, 256, 256};
   std::uint64_t workspace = 0;
   std::uint32_t reductions = CUBLASLT_REDUCTION_SCHEME_MASK;
+  int place = 0;  // among the heuristic's results
 };
 
 using Layouts = std::array<Layout, 4>;  // A, B, C, D
@@ -82,23 +94,62 @@ bool validate(const Description& description, const Layouts& layouts) {
   require(a.type == b.type && c.type == d.type && (d.type == a.type || d.type == Number::f32),
           "a product's types do not go together");
   require(!description.tf32 || a.type == Number::f32, "TF32 is asked for on other types than fp32");
-  const bool biased = description.epilogue == CUBLASLT_EPILOGUE_BIAS;
-  require(biased || description.epilogue == CUBLASLT_EPILOGUE_DEFAULT, "only the bias epilogue is emulated");
-  if (biased) require_on_device(description.bias, d.rows * size_of(d.type), "a bias");
-  return setting("EMULATED_ARCH", 90) >= 80 || (a.type != Number::bf16 && (!biased || d.type == a.type));
+  require(a.count == d.count && b.count == d.count && c.count == d.count, "a batch's operands differ in count");
+  require(d.count == 1 || d.offset >= d.extent(), "a batch's results overlap");
+  if (lists("EMULATED_REFUSES", "cublas_heuristics")) return false;
+  const bool old = setting("EMULATED_ARCH", 90) < 80;
+  if (old && a.type == Number::bf16) return false;
+  if (description.epilogue == CUBLASLT_EPILOGUE_DEFAULT) return true;
+
+  const bool sums = description.epilogue == CUBLASLT_EPILOGUE_BGRADA;
+  const bool has_aux = description.applies_gelu() || description.epilogue == CUBLASLT_EPILOGUE_DGELU;
+  require((description.adds_bias() || sums || has_aux) && d.count == 1, "an epilogue is not emulated");
+  require(!sums || description.transposes[0] == CUBLAS_OP_N, "BGRADA has a transposed A");
+  if (description.adds_bias() || sums) require_on_device(description.bias, d.rows * size_of(d.type), "a bias");
+  if (has_aux) {
+    require(description.aux_leading % 8 == 0 && description.aux_leading >= d.rows, "GELU's input has a bad stride");
+    require_on_device(description.aux, Layout{d.type, d.rows, d.cols, description.aux_leading}.bytes(), "GELU's input");
+  }
+  return !lists("EMULATED_REFUSES", "cublas_epilogues") && (!old || d.type == a.type);
 }
 
+double gelu(double x) { return x / 2 * (1 + std::tanh(0.7978845608028654 * (x + 0.044715 * x * x * x))); }
+
 // op(X) or its transpose, so that the summed index runs along a row.
-std::vector<float> unpack(const Layout& layout, const void* data, bool by_column, bool tf32) {
+std::vector<float> unpack(const Layout& layout, const void* data, int matrix, bool by_column, bool tf32) {
   std::vector<float> values(layout.rows * layout.cols);
   for (std::int64_t col = 0; col < layout.cols; ++col) {
     for (std::int64_t row = 0; row < layout.rows; ++row) {
-      float value = read(layout.type, data, col * layout.leading + row);
+      float value = read(layout.type, data, matrix * layout.offset + col * layout.leading + row);
       if (tf32) value = std::bit_cast<float>((std::bit_cast<std::uint32_t>(value) + 0x1000U) & ~0x1FFFU);
       values[by_column ? col * layout.rows + row : row * layout.cols + col] = value;
     }
   }
   return values;
+}
+
+double apply_epilogue(const Description& description, Number type, std::int64_t row, std::int64_t col, double sum) {
+  const std::int64_t in_aux = col * description.aux_leading + row;
+  if (description.adds_bias()) sum += read(type, description.bias, row);
+  if (description.applies_gelu()) {
+    write(type, description.aux, in_aux, static_cast<float>(sum));
+    return gelu(sum);
+  }
+  if (description.epilogue != CUBLASLT_EPILOGUE_DGELU) return sum;
+  const double x = read(type, description.aux, in_aux);
+  return sum * (gelu(x + 1e-6) - gelu(x - 1e-6)) / 2e-6;
+}
+
+// The result overwrites the vector. As with split-K, the order of the sum depends on the whole shape.
+void sum_rows(const std::vector<float>& left, const Layout& out, void* sums) {
+  const std::int64_t depth = std::ssize(left) / out.rows;
+  for (std::int64_t row = 0; row < out.rows; ++row) {
+    std::vector<double> parts(1 + out.cols % 3);
+    for (std::int64_t k = 0; k < depth; ++k) parts[k % std::ssize(parts)] += left[row * depth + k];
+    float sum = 0;
+    for (const double part : parts) sum += static_cast<float>(part);
+    write(out.type, sums, row, sum);
+  }
 }
 
 }  // namespace
@@ -131,6 +182,14 @@ cublasStatus_t cublasLtMatrixLayoutCreate(cublasLtMatrixLayout_t* layout, cudaDa
   return create(layout, made);
 }
 
+cublasStatus_t cublasLtMatrixLayoutSetAttribute(cublasLtMatrixLayout_t opaque,
+                                                cublasLtMatrixLayoutAttribute_t attribute, const void* value,
+                                                std::size_t bytes) {
+  if (attribute == CUBLASLT_MATRIX_LAYOUT_BATCH_COUNT) return assign(inside<Layout>(opaque).count, value, bytes);
+  require(attribute == CUBLASLT_MATRIX_LAYOUT_STRIDED_BATCH_OFFSET, "a layout's attribute is not emulated");
+  return assign(inside<Layout>(opaque).offset, value, bytes);
+}
+
 cublasStatus_t cublasLtMatmulDescCreate(cublasLtMatmulDesc_t* description, cublasComputeType_t compute,
                                         cudaDataType_t scale) {
   require(scale == CUDA_R_32F && (compute == CUBLAS_COMPUTE_32F || compute == CUBLAS_COMPUTE_32F_FAST_TF32),
@@ -146,6 +205,8 @@ cublasStatus_t cublasLtMatmulDescSetAttribute(cublasLtMatmulDesc_t opaque, cubla
     case CUBLASLT_MATMUL_DESC_TRANSB: return assign(description.transposes[1], value, bytes);
     case CUBLASLT_MATMUL_DESC_EPILOGUE: return assign(description.epilogue, value, bytes);
     case CUBLASLT_MATMUL_DESC_BIAS_POINTER: return assign(description.bias, value, bytes);
+    case CUBLASLT_MATMUL_DESC_EPILOGUE_AUX_POINTER: return assign(description.aux, value, bytes);
+    case CUBLASLT_MATMUL_DESC_EPILOGUE_AUX_LD: return assign(description.aux_leading, value, bytes);
     default: reject("a product's attribute is not emulated");
   }
 }
@@ -162,7 +223,7 @@ cublasStatus_t cublasLtMatmulPreferenceSetAttribute(cublasLtMatmulPreference_t o
 cublasStatus_t cublasLtMatmulAlgoGetHeuristic(cublasLtHandle_t /*handle*/, cublasLtMatmulDesc_t description,
                                               cublasLtMatrixLayout_t a, cublasLtMatrixLayout_t b,
                                               cublasLtMatrixLayout_t c, cublasLtMatrixLayout_t d,
-                                              cublasLtMatmulPreference_t opaque, int /*wanted*/,
+                                              cublasLtMatmulPreference_t opaque, int wanted,
                                               cublasLtMatmulHeuristicResult_t* results, int* found) {
   const auto& preference = inside<Preference>(opaque);
   require((preference.reductions & ~unsigned{CUBLASLT_REDUCTION_SCHEME_COMPUTE_TYPE}) == 0,
@@ -172,9 +233,10 @@ cublasStatus_t cublasLtMatmulAlgoGetHeuristic(cublasLtHandle_t /*handle*/, cubla
   if (!validate(inside<Description>(description),
                 {inside<Layout>(a), inside<Layout>(b), inside<Layout>(c), inside<Layout>(d)}))
     return CUBLAS_STATUS_NOT_SUPPORTED;
-  *found = 1;
-  *results = {.workspaceSize = preference.workspace, .state = CUBLAS_STATUS_SUCCESS};
-  inside<Preference>(&results->algo) = preference;
+  for (; *found < std::min(wanted, 2); ++*found) {
+    results[*found] = {.workspaceSize = preference.workspace, .state = CUBLAS_STATUS_SUCCESS};
+    (inside<Preference>(&results[*found].algo) = preference).place = *found;
+  }
   return CUBLAS_STATUS_SUCCESS;
 }
 
@@ -195,24 +257,32 @@ cublasStatus_t cublasLtMatmul(cublasLtHandle_t /*handle*/, cublasLtMatmulDesc_t 
     require(alignment_of(pointers[i]) >= needs.alignments[i], "an operand is less aligned than its algorithm assumes");
   }
   require(c != d || layouts[2].leading == layouts[3].leading, "C and D share memory but not a layout");
-  require(description.bias == nullptr || alignment_of(description.bias) >= 16, "a bias is not aligned");
+  require(alignment_of(description.bias) >= 16 && alignment_of(description.aux) >= 16,
+          "an epilogue's operand is not aligned");
   require(workspace_bytes >= needs.workspace && alignment_of(workspace) == 256,
           "a workspace is too small, or not aligned");
   require_on_device(workspace, workspace_bytes, "a workspace");
 
+  if (lists("EMULATED_REFUSES", "cublas_algorithms") ||
+      (needs.place == 0 && lists("EMULATED_REFUSES", "cublas_first_algorithms")))
+    return CUBLAS_STATUS_NOT_SUPPORTED;
+
   enqueue(stream, "product", [=, alpha = *static_cast<const float*>(alpha), beta = *static_cast<const float*>(beta)] {
-    const std::vector<float> left = unpack(layouts[0], a, description.transposes[0] == CUBLAS_OP_T, description.tf32);
-    const std::vector<float> right = unpack(layouts[1], b, description.transposes[1] == CUBLAS_OP_N, description.tf32);
     const Layout& out = layouts[3];
-    const std::int64_t depth = std::ssize(left) / out.rows;
-    for (std::int64_t col = 0; col < out.cols; ++col) {
-      for (std::int64_t row = 0; row < out.rows; ++row) {
-        double sum = 0;
-        for (std::int64_t k = 0; k < depth; ++k) sum += double{left[row * depth + k]} * right[col * depth + k];
-        sum *= alpha;
-        if (beta != 0) sum += beta * read(out.type, c, col * layouts[2].leading + row);
-        if (description.epilogue == CUBLASLT_EPILOGUE_BIAS) sum += read(out.type, description.bias, row);
-        write(out.type, d, col * out.leading + row, static_cast<float>(sum));
+    for (int matrix = 0; matrix < out.count; ++matrix) {
+      const auto left = unpack(layouts[0], a, matrix, description.transposes[0] == CUBLAS_OP_T, description.tf32);
+      const auto right = unpack(layouts[1], b, matrix, description.transposes[1] == CUBLAS_OP_N, description.tf32);
+      const std::int64_t depth = std::ssize(left) / out.rows;
+      if (description.epilogue == CUBLASLT_EPILOGUE_BGRADA) sum_rows(left, out, description.bias);
+      for (std::int64_t col = 0; col < out.cols; ++col) {
+        for (std::int64_t row = 0; row < out.rows; ++row) {
+          double sum = 0;
+          for (std::int64_t k = 0; k < depth; ++k) sum += double{left[row * depth + k]} * right[col * depth + k];
+          sum *= alpha;
+          if (beta != 0) sum += beta * read(out.type, c, matrix * layouts[2].offset + col * layouts[2].leading + row);
+          write(out.type, d, matrix * out.offset + col * out.leading + row,
+                static_cast<float>(apply_epilogue(description, out.type, row, col, sum)));
+        }
       }
     }
   });

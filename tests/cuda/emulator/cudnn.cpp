@@ -11,7 +11,6 @@ struct cudnnContext {
 namespace {
 
 constexpr std::int64_t kEngines = 2;
-constexpr std::int64_t kWorkspaceBytes = 4096;
 
 Descriptor& open(cudnnBackendDescriptor_t descriptor) { return *static_cast<Descriptor*>(descriptor); }
 
@@ -28,6 +27,28 @@ Descriptor::Attribute attribute_of(T value) {
   return {1, {first, first + sizeof value}};
 }
 
+// Backward, which has several matmuls, stores the scores' gradient. The tiles are larger than the caller expects for
+// sequences over 256 tokens, so that it has to ask.
+std::int64_t workspace_of(const Descriptor& graph) {
+  std::int64_t largest = 0;
+  int matmuls = 0;
+  for (const Descriptor& operation : graph.attributes.at(CUDNN_ATTR_OPERATIONGRAPH_OPS).children) {
+    if (operation.type != CUDNN_BACKEND_OPERATION_MATMUL_DESCRIPTOR) continue;
+    const auto sizes =
+        operation.child(CUDNN_ATTR_OPERATION_MATMUL_CDESC).list<std::int64_t>(CUDNN_ATTR_TENSOR_DIMENSIONS);
+    const auto padded = [](std::int64_t size) { return size <= 128 ? 128 : (size + 255) / 256 * 256; };
+    largest = std::max(largest, 2 * sizes[0] * sizes[1] * padded(sizes[2]) * padded(sizes[3]));
+    ++matmuls;
+  }
+  return 4096 + (matmuls > 2 ? largest : 0);
+}
+
+const Descriptor& graph_of(const Descriptor& plan) {
+  return plan.child(CUDNN_ATTR_EXECUTION_PLAN_ENGINE_CONFIG)
+      .child(CUDNN_ATTR_ENGINECFG_ENGINE)
+      .child(CUDNN_ATTR_ENGINE_OPERATION_GRAPH);
+}
+
 Descriptor engine_config(const Descriptor& graph, std::int64_t index) {
   Descriptor engine{
       CUDNN_BACKEND_ENGINE_DESCRIPTOR,
@@ -38,7 +59,7 @@ Descriptor engine_config(const Descriptor& graph, std::int64_t index) {
   return {CUDNN_BACKEND_ENGINECFG_DESCRIPTOR,
           {{CUDNN_ATTR_ENGINECFG_ENGINE, {1, {}, {engine}}},
            {CUDNN_ATTR_ENGINECFG_SHARED_MEMORY_USED, attribute_of(std::int32_t{0})},
-           {CUDNN_ATTR_ENGINECFG_WORKSPACE_SIZE, attribute_of(kWorkspaceBytes)}},
+           {CUDNN_ATTR_ENGINECFG_WORKSPACE_SIZE, attribute_of(workspace_of(graph))}},
           true};
 }
 
@@ -104,7 +125,9 @@ cudnnStatus_t cudnnBackendFinalize(cudnnBackendDescriptor_t opaque) {
         kEngines, {}, {engine_config(graph, 0), engine_config(graph, 1)}};
   } else if (descriptor.type == CUDNN_BACKEND_EXECUTION_PLAN_DESCRIPTOR) {
     require_no_capture("building a cuDNN plan");
-    descriptor.attributes[CUDNN_ATTR_EXECUTION_PLAN_WORKSPACE_SIZE] = attribute_of(kWorkspaceBytes);
+    if (lists("EMULATED_REFUSES", "cudnn_plans")) return CUDNN_STATUS_NOT_SUPPORTED;
+    count("cudnn_plan");
+    descriptor.attributes[CUDNN_ATTR_EXECUTION_PLAN_WORKSPACE_SIZE] = attribute_of(workspace_of(graph_of(descriptor)));
   }
   return CUDNN_STATUS_SUCCESS;
 }
@@ -131,13 +154,19 @@ cudnnStatus_t cudnnBackendExecute(cudnnHandle_t handle, cudnnBackendDescriptor_t
       open(plan).child(CUDNN_ATTR_EXECUTION_PLAN_ENGINE_CONFIG).child(CUDNN_ATTR_ENGINECFG_ENGINE);
   require(!engine.has(CUDNN_ATTR_ENGINE_NUMERICAL_NOTE), "an engine runs whose results do not repeat");
   const Descriptor& pack = open(opaque);
-  require_on_device(pack.value<void*>(CUDNN_ATTR_VARIANT_PACK_WORKSPACE), kWorkspaceBytes, "cuDNN's workspace");
+  const Descriptor& graph = graph_of(open(plan));
+  void* workspace = pack.value<void*>(CUDNN_ATTR_VARIANT_PACK_WORKSPACE);
+  const std::int64_t bytes = workspace_of(graph);
+  require_on_device(workspace, bytes, "cuDNN's workspace");
   const auto names = pack.list<std::int64_t>(CUDNN_ATTR_VARIANT_PACK_UNIQUE_IDS);
   const auto addresses = pack.list<void*>(CUDNN_ATTR_VARIANT_PACK_DATA_POINTERS);
   std::map<std::int64_t, void*> pointers;
   for (std::size_t i = 0; i < names.size(); ++i) pointers[names[i]] = addresses.at(i);
-  const Descriptor& graph = engine.child(CUDNN_ATTR_ENGINE_OPERATION_GRAPH);
-  enqueue(handle->stream, "cudnn", bind_graph(graph.attributes.at(CUDNN_ATTR_OPERATIONGRAPH_OPS).children, pointers));
+  enqueue(handle->stream, "cudnn",
+          [=, work = bind_graph(graph.attributes.at(CUDNN_ATTR_OPERATIONGRAPH_OPS).children, pointers)] {
+            std::memset(workspace, 0xFF, bytes);
+            work();
+          });
   return CUDNN_STATUS_SUCCESS;
 }
 // NOLINTEND(readability-inconsistent-declaration-parameter-name)

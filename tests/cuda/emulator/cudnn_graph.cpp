@@ -71,7 +71,8 @@ class Graph {
       // Virtual tensors are packed here. Their strides matter only to a reshape.
       array.strides = {array.sizes[1] * array.sizes[2] * array.sizes[3], array.sizes[2] * array.sizes[3],
                        array.sizes[3], 1};
-      array.data = own_.try_emplace(name, array.bytes(), '\xFF').first->second.data();
+      const std::size_t bytes = by_value || setting("EMULATED_DRY", 0) == 0 ? array.bytes() : 0;
+      array.data = own_.try_emplace(name, bytes, '\xFF').first->second.data();
       if (by_value) std::memcpy(array.data, pointers_.at(name), array.bytes());
       return array;
     }

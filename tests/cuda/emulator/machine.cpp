@@ -48,6 +48,11 @@ int setting(const char* name, int fallback) {
   return text != nullptr ? std::stoi(text) : fallback;
 }
 
+bool lists(const char* name, const std::string& word) {
+  const char* text = std::getenv(name);
+  return text != nullptr && std::strstr(text, word.c_str()) != nullptr;
+}
+
 std::mt19937& random() {
   static std::mt19937 generator(setting("VIT_TEST_SEED", 1));
   return generator;
@@ -68,7 +73,8 @@ void* allocate_on_device(std::size_t bytes) {
   open_device_memory(true);
   ASAN_UNPOISON_MEMORY_REGION(pointer, bytes);
   ASAN_POISON_MEMORY_REGION(pointer + bytes, kGap);
-  std::memset(pointer, 0xFF, std::min(bytes, std::size_t{1} << 20U));  // enough to be noticed
+  if (setting("EMULATED_DRY", 0) == 0)
+    std::memset(pointer, 0xFF, std::min(bytes, std::size_t{1} << 20U));  // enough to be noticed
   open_device_memory(false);
   return pointer;
 }
@@ -116,6 +122,5 @@ void write(Number type, void* base, std::int64_t index, float value) {
 
 std::string vit::cuda::load(Library library) {
   const std::string name = std::array{"cublas_lt", "cudnn", "nccl"}[static_cast<int>(library)];
-  const char* missing = std::getenv("EMULATED_MISSING");
-  return missing != nullptr && std::strstr(missing, name.c_str()) != nullptr ? name + " is missing" : "";
+  return emulator::lists("EMULATED_MISSING", name) ? name + " is missing" : "";
 }

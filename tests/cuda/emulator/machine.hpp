@@ -2,6 +2,9 @@
 //   EMULATED_GPUS=64  EMULATED_ARCH=90  EMULATED_MIB=4096  EMULATED_DRIVER=99000 (0 for none)
 //   EMULATED_CUDNN=91900          its version; by default, that of the headers
 //   EMULATED_MISSING=nccl,cudnn   libraries that cannot be loaded
+//   EMULATED_REFUSES=cudnn_plans  what the libraries turn down: cudnn_plans, cublas_epilogues, cublas_heuristics,
+//                                 cublas_first_algorithms or cublas_algorithms
+//   EMULATED_DRY=1                work is checked but not done, and the GPU's memory reads as zeros; for large shapes
 //   EMULATED_LINK_FAILS=1         NCCL reports that a peer is lost
 //   EMULATED_PATIENCE=120         seconds until a wait in NCCL counts as a deadlock
 //   EMULATED_REPORT=1             prints at exit how often each kind of work was issued
@@ -18,6 +21,7 @@
 namespace vit::emulator {
 
 int setting(const char* name, int fallback);
+bool lists(const char* name, const std::string& word);
 std::mt19937& random();
 void count(const std::string& kind, std::int64_t more = 1);
 
@@ -46,6 +50,7 @@ void write(Number type, void* base, std::int64_t index, float value);
 // ---- Streams. Work runs only when the host waits, and then in an order that only events constrain.
 
 void enqueue(cudaStream_t stream, const std::string& kind, std::function<void()> work);
+bool others_are_busy(cudaStream_t stream);
 void require_no_capture(const char* call);
 void finish_all();
 

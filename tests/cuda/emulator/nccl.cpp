@@ -6,6 +6,7 @@
 #include <algorithm>
 #include <array>
 #include <chrono>
+#include <cstdlib>
 #include <cstring>
 #include <set>
 #include <utility>
@@ -187,22 +188,24 @@ ncclResult_t ncclCommInitRank(ncclComm_t* comm, int size, ncclUniqueId id, int r
   std::memcpy(words.data(), id.internal, sizeof words);
   const auto [maker, tag] = words;
   require(tag >= 1000, "an identifier is not from ncclGetUniqueId");
-  std::array<int, 3> own{rank};  // and the rank in MPI, and the device
+  const char* host = std::getenv("NCCL_HOSTID");
+  const auto host_hash = static_cast<int>(std::hash<std::string>{}(host != nullptr ? host : ""));
+  std::array<int, 4> own{rank, 0, 0, host_hash};  // with the rank in MPI, and the device
   MPI_Comm_rank(MPI_COMM_WORLD, &own[1]);
   cudaGetDevice(&own[2]);
   std::vector<int> members(size);
   if (own[1] == maker) {
-    std::set<int> devices;
+    std::set<std::pair<int, int>> devices;
     for (int i = 0; i < size; ++i) {
-      if (i > 0) MPI_Recv(own.data(), 3, MPI_INT, MPI_ANY_SOURCE, tag, MPI_COMM_WORLD, MPI_STATUS_IGNORE);
+      if (i > 0) MPI_Recv(own.data(), 4, MPI_INT, MPI_ANY_SOURCE, tag, MPI_COMM_WORLD, MPI_STATUS_IGNORE);
       members.at(own[0]) = own[1];
-      require(devices.insert(own[2]).second, "two members of a communicator share a GPU");
+      require(devices.emplace(own[2], own[3]).second, "two members of a communicator share a GPU and a host");
     }
     for (const int member : members) {
       if (member != maker) MPI_Send(members.data(), size, MPI_INT, member, tag + 20000, MPI_COMM_WORLD);
     }
   } else {
-    MPI_Send(own.data(), 3, MPI_INT, maker, tag, MPI_COMM_WORLD);
+    MPI_Send(own.data(), 4, MPI_INT, maker, tag, MPI_COMM_WORLD);
     MPI_Recv(members.data(), size, MPI_INT, maker, tag + 20000, MPI_COMM_WORLD, MPI_STATUS_IGNORE);
   }
 

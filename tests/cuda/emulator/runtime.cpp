@@ -93,12 +93,19 @@ cudaError_t cudaFreeHost(void* pointer) {
 }
 
 cudaError_t cudaMemcpyAsync(void* to, const void* from, std::size_t bytes, cudaMemcpyKind kind, cudaStream_t stream) {
-  require(kind == cudaMemcpyHostToDevice || kind == cudaMemcpyDeviceToHost,
-          "only copies to and from the host are emulated");
+  if (kind == cudaMemcpyDeviceToDevice) {
+    for (const void* side : {from, static_cast<const void*>(to)}) require_on_device(side, bytes, "a side of a copy");
+    enqueue(stream, "copy", [=] { std::memcpy(to, from, bytes); });
+    return cudaSuccess;
+  }
+  require(kind == cudaMemcpyHostToDevice || kind == cudaMemcpyDeviceToHost, "a copy's direction is not emulated");
   require_on_device(kind == cudaMemcpyHostToDevice ? to : from, bytes, "a copy's device side");
   // A copy from other host memory may block, and a graph could not replay it.
   require(is_within(pinned, kind == cudaMemcpyHostToDevice ? from : to, bytes), "a copy's host side is not pinned");
   count(kind == cudaMemcpyHostToDevice ? "bytes_up" : "bytes_down", static_cast<std::int64_t>(bytes));
+  if (kind == cudaMemcpyHostToDevice && others_are_busy(stream))
+    count("bytes_up_beside_work", static_cast<std::int64_t>(bytes));
+  if (kind == cudaMemcpyDeviceToHost && setting("EMULATED_DRY", 0) != 0) std::memset(to, 0, bytes);
   enqueue(stream, "copy", [=] { std::memcpy(to, from, bytes); });
   return cudaSuccess;
 }

@@ -97,7 +97,13 @@ bool in_this_capture(const std::shared_ptr<Lane>& lane) {
 void vit::emulator::enqueue(cudaStream_t stream, const std::string& kind, std::function<void()> work) {
   require(!capture || known(stream).captured, "during a capture, work goes to a stream that has not joined it");
   count(capture ? "captured_" + kind : kind);
+  if (setting("EMULATED_DRY", 0) != 0) work = [] {};
   known(stream).lane().left.push_back({std::move(work)});
+}
+
+bool vit::emulator::others_are_busy(cudaStream_t stream) {
+  const auto is_busy = [&](cudaStream_t other) { return other != stream && !other->live->left.empty(); };
+  return std::any_of(streams.begin(), streams.end(), is_busy);
 }
 
 void vit::emulator::require_no_capture(const char* call) {
