@@ -121,6 +121,7 @@ __global__ void __launch_bounds__(kBlock, std::is_same_v<T, Any> ? 1 : 3) layer_
     const Octet dy = load8<T>(op.dy, row, col);
     const Octet unit = load8<T>(op.unit, row, col);
     Octet dx = load8<Wide<T>>(op.dx, row, col);
+    const float inv_std = row < op.dy.rows ? *op.inv_std.row(row) : 0;
     const Octet d_unit = dy * load8<Wide<T>>(op.gain, 0, col);
     d_gain = d_gain + dy * unit;
     d_bias = d_bias + dy;
@@ -130,7 +131,7 @@ __global__ void __launch_bounds__(kBlock, std::is_same_v<T, Any> ? 1 : 3) layer_
     if (op.sums.given()) sums = *op.sums.row<Sums>(row);
     const float mean = sums[0] / static_cast<float>(op.all_features);
     const float slope = sums[1] / static_cast<float>(op.all_features);
-    dx = dx + each<8>([&](int i) { return d_unit[i] - (unit[i] * slope + mean); }) * *op.inv_std.row(row);
+    dx = dx + each<8>([&](int i) { return d_unit[i] - (unit[i] * slope + mean); }) * inv_std;
     store8<Wide<T>>(op.dx, row, col, dx);
     if (op.branch.to.given())
       store8<T>(op.branch.to, row, col, dropped(op.branch, row, col, dx) + load8<T>(op.branch.plus, row, col));

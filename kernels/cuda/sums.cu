@@ -55,7 +55,10 @@ __global__ void column_sums(const ColumnSums op) {
     if (warp() == 0) part(blockIdx.x) = total;
     if (!finishes_last(op.tally->finished[strip], op.chunks)) return;
     total = {};
-    for (unsigned chunk = warp(); chunk < op.chunks; chunk += kWarps) total = total + part(strip * op.chunks + chunk);
+    for (unsigned chunk = warp(); chunk < op.chunks; chunk += kWarps) {
+      const Octet term = part(strip * op.chunks + chunk);
+      total = total + term;
+    }
     total = sum_over_warps(total);
   }
   if (warp() > 0) return;
