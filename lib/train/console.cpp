@@ -8,7 +8,6 @@
 #include <cstdio>
 #include <utility>
 
-#include "lib/io/text.hpp"
 #include "lib/io/units.hpp"
 
 namespace vit {
@@ -50,12 +49,12 @@ void Console::erase_bar() {
 
 void Console::say(const std::string& text) {
   erase_bar();
-  out_->info("{}", escape_lines(text));
+  out_->info("{}", text);
 }
 
 void Console::warn(const std::string& text) {
   erase_bar();
-  errors_->warn("{}", escape_line(text));
+  errors_->warn("{}", text);
 }
 
 void Console::progress(const StepRecord& step, Index last_step) {

@@ -4,7 +4,6 @@
 
 #include <bit>
 #include <cmath>
-#include <utility>
 
 #include "kernels/cuda/backend.hpp"
 #include "lib/io/error.hpp"
@@ -43,8 +42,8 @@ Launch::Launch(const Job& job, const World& world, const Connect& connect, Index
     : job_(job), world_(world), console_(console_style(world)) {
   const Config& config = job.config;
   Footprint footprint;
-  data_ = job.data ? *job.data : open_data(config, world);
   world.together([&] {
+    data_ = job.data ? *job.data : open_data(config);
     footprint = rehearse(job, world.rank());
     data_checksum_ = checksum_of(data_);
   });
@@ -87,20 +86,6 @@ void Launch::check_images() const {
   });
 }
 
-void Launch::warn_of_changed_data() {
-  std::optional<std::string> own;
-  world_.together([&] {
-    own = data_.train->changed_file();
-    if (!own) own = data_.test->changed_file();
-  });
-  for (const std::string& file : world_.gather(own.value_or(""))) {
-    if (file.empty() || std::exchange(data_changed_, true)) continue;
-    console_.warn(file +
-                  " has changed since the run opened it, so the run is reading a mix of old and new data. Its results "
-                  "cannot be repeated, and it may refuse to resume");
-  }
-}
-
 void Launch::warn() {
   if (world_.rank() != 0) return;
   const Config& config = job_.config;
@@ -140,20 +125,12 @@ void Launch::introduce() {
                            format_count(data_.train->size()), format_count(data_.test->size())));
 }
 
-void require_finite(const Totals& totals, const std::string& loss_name, Index step, const Config& config) {
+void require_finite(const Totals& totals, const std::string& loss_name, Index step) {
   if (std::isfinite(totals.loss) && std::isfinite(totals.grad_squares)) return;
-  std::string advice =
-      "Try a lower optimizer.lr, or set schedule.warmup_epochs or train.grad_clip. If output.dir has a checkpoint "
-      "already, add --overwrite";
-  if ((step == 1 && loss_name == "loss") || config.optimizer.lr == 0) {
-    advice = fmt::format(
-        "No update has changed the weights, so the first ones or the pixels are too large: check {}, data.mean and "
-        "data.std{}",
-        config.model.init_from ? "model.init_from" : "model.initializer_range",
-        config.precision == Precision::fp16 ? ", or use bf16, which has a wider range than fp16" : "");
-  }
-  throw RunError(fmt::format("the {} is not finite at step {}, so the run stops without a model. {}",
-                             std::isfinite(totals.loss) ? "gradient norm" : loss_name, step, advice));
+  throw RunError(
+      fmt::format("the {} is not finite at step {}, so the run stops without a model. Try a lower optimizer.lr, or set "
+                  "schedule.warmup_epochs or train.grad_clip",
+                  std::isfinite(totals.loss) ? "gradient norm" : loss_name, step));
 }
 
 }  // namespace vit

@@ -5,6 +5,7 @@ Each figure is the median over the second half of a run's steps.
 """
 
 import argparse
+import importlib.util
 import json
 import subprocess
 import sys
@@ -15,6 +16,7 @@ from short_runs import train
 SIZES = ["image_size", "patch_size", "hidden_size", "num_hidden_layers", "num_attention_heads", "intermediate_size"]
 MODELS = {"small": ([32, 4, 256, 6, 8, 512], 100), "base": ([224, 16, 768, 12, 12, 3072], 128)}  # and the batch
 VARIANTS = ["eager", "compiled", "graphs"]
+SKIPPED = 77  # the exit status without PyTorch
 
 
 def ours(model: str, batch: int, options: argparse.Namespace) -> float:
@@ -22,7 +24,11 @@ def ours(model: str, batch: int, options: argparse.Namespace) -> float:
     settings += [f"train={{batch_size: {batch}, max_steps: {options.steps}}}", "optimizer.lr=1e-4"]
     if json.loads(model)["image_size"] != 32:
         settings.append("data.source=generated")
-    return batch / train(settings, timeout=options.timeout).seconds
+    run = train(settings, timeout=options.timeout)
+    print(
+        *(line for line in run.output.splitlines() if line.startswith(("device ", "route "))), sep="\n", file=sys.stderr
+    )
+    return batch / run.seconds
 
 
 def pytorch(model: str, batch: int, variant: str, options: argparse.Namespace) -> float:
@@ -52,7 +58,8 @@ def main() -> int:
     )
     own = float("nan")
     failures = 0
-    for variant in [None, *options.variants]:
+    has_pytorch = importlib.util.find_spec("torch") is not None
+    for variant in [None, *options.variants] if has_pytorch else [None]:
         name = f"PyTorch, {variant}" if variant else "vit_train"
         try:
             rate = pytorch(model, batch, variant, options) if variant else (own := ours(model, batch, options))
@@ -63,7 +70,9 @@ def main() -> int:
         except subprocess.CalledProcessError as error:
             failures += 1
             print(f"| {name} | failed: {' '.join(error.stderr.strip().splitlines()[-3:])} | |", flush=True)
-    return 1 if failures else 0
+    if not has_pytorch:
+        print(f"{sys.executable} has no PyTorch to compare with", file=sys.stderr)
+    return 1 if failures else 0 if has_pytorch else SKIPPED
 
 
 if __name__ == "__main__":

@@ -1,7 +1,7 @@
 #!/usr/bin/env bash
 # Packs the built programs, Open MPI and the CPU's libraries, for a GPU machine that has no network.
-#   scripts/bundle/pack.sh [BUILD_FOLDER]     writes BUILD_FOLDER/vit_train_bundle.tar.xz
-# There: tar -xf vit_train_bundle.tar.xz && python3 vit_train_bundle/check_gpu.py
+#   scripts/bundle/pack.sh [BUILD_FOLDER]     writes BUILD_FOLDER/vit_train_bundle.tar.gz
+# There: tar -xf vit_train_bundle.tar.gz && python3 vit_train_bundle/check_gpu.py
 # It needs a build on Debian's or Ubuntu's Open MPI 4.
 set -euo pipefail
 cd "$(dirname "$0")/../.."
@@ -15,9 +15,10 @@ fi
 stage=$(mktemp -d)
 trap 'rm -rf "$stage"' EXIT
 bundle=$stage/vit_train_bundle
-mkdir -p "$bundle"/{bin,libexec,lib,glibc,mca/{ompi,pmix},share,tests/{cli,cuda}}
+mkdir -p "$bundle"/{bin,libexec,lib,glibc,mca/{ompi,pmix},share,recipes,tests/{cli,cuda}}
 
-cp scripts/bundle/check_gpu.py scripts/bench/{beside_pytorch,short_runs,torch_vit}.py "$bundle"
+cp configs/recipes/{quick_plain,quick_stem,vit_lite_7_4}.yaml "$bundle/recipes"
+cp scripts/bundle/{check_gpu,train_recipe}.py scripts/bench/{beside_pytorch,short_runs,torch_vit}.py "$bundle"
 cp tests/cli/harness.py "$bundle/tests/cli"
 cp tests/cuda/{gpu_case,test_steps}.py "$bundle/tests/cuda"
 for program in "$build/vit_train" "$build/vit_tests" "$(command -v mpirun)"; do
@@ -42,8 +43,8 @@ loader=$(ldd "$build/vit_train" | awk '/ld-linux/ {print $1}')
 cp "$loader" "$bundle/glibc/loader"
 echo "$(getconf GNU_LIBC_VERSION | cut -d' ' -f2) $loader" >"$bundle/glibc/about"
 
-archive=$build/vit_train_bundle.tar.xz
-tar -C "$stage" -c vit_train_bundle | xz -3 --threads=0 >"$archive"
+archive=$build/vit_train_bundle.tar.gz
+tar -C "$stage" -czf "$archive" vit_train_bundle
 bytes=$(stat --format=%s "$archive")
 echo "$archive: $((bytes >> 20)) MiB"
 ((bytes < 64 << 20)) || { echo "error: that is over 64 MiB" >&2 && exit 1; }

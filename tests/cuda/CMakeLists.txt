@@ -34,12 +34,19 @@ endforeach()
 
 set(emulated VIT_TEST_DEVICE=cuda VIT_TRAIN=$<TARGET_FILE:vit_train_emulated>)
 vit_test(emulated_kernels COMMAND vit_tests_emulated "[kernels],[gpu]" WITH ${emulated})
-vit_test(emulated_kernels_t4 COMMAND vit_tests_emulated "*product*,*matmul*,*epilogue*,a convolution*,[kernels]*attention*,[gpu]*attention*"
-         WITH ${emulated} EMULATED_ARCH=75)
+vit_test(emulated_kernels_t4 COMMAND vit_tests_emulated "[kernels],[gpu]" WITH ${emulated} EMULATED_ARCH=75)
 foreach(arch 75 90)
-  vit_test(emulated_routes_sm_${arch} COMMAND vit_tests_emulated "[routes]" WITH ${emulated} EMULATED_DRY=1 EMULATED_MIB=15000 EMULATED_ARCH=${arch})
+  vit_test(emulated_routes_sm_${arch} COMMAND vit_tests_emulated "[routes]"
+           WITH ${emulated} EMULATED_DRY=1 EMULATED_MIB=15000 EMULATED_ARCH=${arch})
 endforeach()
 vit_test(emulated_layouts COMMAND ${MPIEXEC_EXECUTABLE} --oversubscribe -np 12 $<TARGET_FILE:vit_tests_emulated>
          "drawn shapes*,convolution strategies*" --order decl WITH ${emulated})
-vit_test(emulated_steps COMMAND Python3::Interpreter ../cuda/test_steps.py WITH ${emulated})
 vit_test(emulated_machine COMMAND Python3::Interpreter ../cuda/test_machine.py WITH ${emulated})
+
+# The bundle's checks include test_steps.py. It needs Debian's or Ubuntu's Open MPI 4, and ASan does not start in it.
+execute_process(COMMAND ompi_info --parsable OUTPUT_VARIABLE about_mpi ERROR_QUIET)
+if(about_mpi MATCHES ":pmix:ext" AND NOT VIT_SANITIZE)
+  vit_test(emulated_bundle COMMAND Python3::Interpreter ../cuda/test_bundle.py WITH ${emulated})
+else()
+  vit_test(emulated_steps COMMAND Python3::Interpreter ../cuda/test_steps.py WITH ${emulated})
+endif()

@@ -1,4 +1,4 @@
-// The routes and bytes of work at full size. No result is read, so the emulator can run these with EMULATED_DRY=1.
+// The routes and bytes of work at full size. No result is checked, so the emulator can run these with EMULATED_DRY=1.
 #include <fmt/format.h>
 
 #include <iostream>
@@ -46,6 +46,8 @@ void attend(Backend& backend, const AttentionShape& shape, DType dtype, float pr
                      storage.take(samples * shape.heads.size(), shape.queries.size(), DType::f32)};
   backend.run(op);
   backend.run(AttentionBackward{op, take(shape.queries, 1), take(shape.queries, 1), take(shape.keys, 2)});
+  float any = 0;
+  backend.run(Download{op.log_sum_exp.reshaped(1, 1), &any});  // which throws if a kernel has failed
 }
 
 TEST_CASE("16-bit attention runs on the libraries, at up to 8,192 tokens", "[.][routes]") {
