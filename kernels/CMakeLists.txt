@@ -4,14 +4,17 @@ add_library(vit_kernels STATIC
   cpu/convolution.cpp
   cpu/cross_entropy.cpp
   cpu/elementwise.cpp
+  cpu/instruction_sets.cpp
   cpu/layer_norm.cpp
   cpu/matmul.cpp
+  cpu/matmul_block.cpp
   cpu/memory.cpp
+  cpu/onednn_matmul.cpp
   cpu/optimizer.cpp
+  cpu/packing.cpp
   cpu/patches.cpp
   cpu/pooling.cpp
-  cpu/strip_kernels.cpp
-  cpu/strip_product.cpp
+  cpu/tiles.cpp
   cpu/team.cpp
   work.cpp)
 target_include_directories(vit_kernels SYSTEM PRIVATE ${DNNL_INCLUDE_DIR})

@@ -21,7 +21,8 @@ endfunction()
 foreach(area kernels config mesh comm pipeline plan optim data checkpoint train)
   vit_test(${area} COMMAND vit_tests "[${area}]")
 endforeach()
-vit_test(kernels_onednn_avx2 COMMAND vit_tests "*product*,*packed*" WITH ONEDNN_MAX_CPU_ISA=AVX2)
+# As on a CPU without bf16 instructions.
+vit_test(kernels_onednn_avx2 COMMAND vit_tests "[kernels]" WITH ONEDNN_MAX_CPU_ISA=AVX2)
 add_subdirectory(fuzz)
 
 # One launch runs many layouts, each on the ranks that it needs. Catch2 3 would shuffle the tests anew on each rank.

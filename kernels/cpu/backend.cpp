@@ -4,9 +4,11 @@
 #include <numeric>
 
 #include "kernels/cpu/convolution.hpp"
+#include "kernels/cpu/instruction_sets.hpp"
 #include "kernels/cpu/kernels.hpp"
 #include "kernels/cpu/matmul.hpp"
 #include "kernels/cpu/memory.hpp"
+#include "kernels/cpu/onednn_matmul.hpp"
 #include "kernels/cpu/pooling.hpp"
 #include "kernels/cpu/team.hpp"
 #include "kernels/cpu/threads.hpp"
@@ -48,12 +50,12 @@ class CpuBackend final : public Backend {
   explicit CpuBackend(int threads) : threads_(start_team(threads)) {}
 
   std::string description() const override {
-    return std::string("cpu, ") + simd_target() + ", " + Multiplier::library() + ", " + std::to_string(threads_) +
+    return std::string("cpu, ") + simd_target() + ", " + OneDnnMatMul::library() + ", " + std::to_string(threads_) +
            (threads_ == 1 ? " thread" : " threads");
   }
 
   bool accelerates(Precision precision) const override {
-    return precision != Precision::tf32 && Multiplier::has_instructions(operand_type(precision));
+    return precision == Precision::fp32 || (precision == Precision::bf16 && has_avx512_bf16());
   }
   Buffer allocate(Index bytes) override { return cpu::allocate(bytes); }
 
@@ -84,7 +86,7 @@ class CpuBackend final : public Backend {
   static void execute(const Sgd& op) { by_elements(sgd, op); }
   static void execute(const ReluPool& op) { by_samples(relu_pool, op, op.x); }
   static void execute(const ReluPoolBackward& op) { by_samples(relu_pool_backward, op, op.dx); }
-  void execute(const WeightsChanged& /*op*/) { multiplier_.forget_weights(); }
+  void execute(const WeightsChanged& /*op*/) { onednn_.forget_weights(); }
 
   static void execute(const Zero& op) {
     parallel_for(op.to.rows, op.to.cols, [&](Range rows) {
@@ -94,14 +96,15 @@ class CpuBackend final : public Backend {
   }
 
   void execute(const MatMul& op) {
-    multiply(op);
+    if (op.out.size() != 0 && op.a.size() != 0 && multiplies_in_tiles(op.a.dtype)) return multiply(op, partial_);
+    multiply_without_epilogue(op);
     if (op.b_sums.given()) execute(ColumnSum{op.b, op.b_sums});
     run_epilogue(op.epilogue, op.out, [](const auto& epilogue) { execute(epilogue); });
   }
 
-  void multiply(const MatMul& op) {
+  void multiply_without_epilogue(const MatMul& op) {
     if (op.out.size() == 0) return;
-    if (op.a.size() != 0) return multiplier_.run(op);
+    if (op.a.size() != 0) return onednn_.run(op);
     if (!op.accumulate) execute(Zero{op.out});
     add_bias(op.bias, op.out);
   }
@@ -128,7 +131,6 @@ class CpuBackend final : public Backend {
         sum_chunks(op.dy.rows, 2 * cols, [&](Range rows, float* sums) { layer_norm_backward(op, rows, sums); });
     add_rows(partial.col_range({0, cols}), op.d_gain);
     add_rows(partial.col_range({cols, 2 * cols}), op.d_bias);
-    if (op.branch.to.given()) execute(op.branch.reading(op.dx));
   }
 
   static void execute(const SumSquares& op) {
@@ -157,7 +159,7 @@ class CpuBackend final : public Backend {
   static void add_rows(const Tensor& rows, const Tensor& sums) { column_sum(rows, {0, rows.rows}, sums.row(0)); }
 
   int threads_;
-  Multiplier multiplier_;
+  OneDnnMatMul onednn_;
   Convolver convolver_;
   Workspace partial_;
 };

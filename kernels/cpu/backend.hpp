@@ -6,7 +6,7 @@
 
 namespace vit {
 
-// oneDNN for products and Highway for the rest, on this many OpenMP threads.
+// Our own vector kernels, and oneDNN for what they leave, on this many OpenMP threads.
 std::unique_ptr<Backend> make_cpu_backend(int threads);
 
 }  // namespace vit

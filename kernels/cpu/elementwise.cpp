@@ -25,40 +25,6 @@ void copy(const Copy& op, Range rows) {
   }
 }
 
-// In blocks of 4 x 4, which every instruction set can shuffle within a register.
-void transpose(const Tensor& from, const Tensor& to, Range rows) {
-  const Index cols = from.cols;
-  const Index in = from.stride;
-  const Index out = to.stride;
-  const float* source = from.row(0);
-  float* target = to.row(0);
-  const auto by_element = [&](Range some_rows, Index first_col) HWY_ATTR {
-    for (Index r = some_rows.begin; r < some_rows.end; ++r) {
-      for (Index c = first_col; c < cols; ++c) target[c * out + r] = source[r * in + c];
-    }
-  };
-#if HWY_TARGET != HWY_SCALAR
-  const hn::Full128<float> d;
-  for (; rows.size() >= 4; rows.begin += 4) {
-    Index c = 0;
-    for (; c + 4 <= cols; c += 4) {
-      const float* x = source + rows.begin * in + c;
-      float* y = target + c * out + rows.begin;
-      const auto low_even = hn::InterleaveLower(d, hn::LoadU(d, x), hn::LoadU(d, x + 2 * in));
-      const auto high_even = hn::InterleaveUpper(d, hn::LoadU(d, x), hn::LoadU(d, x + 2 * in));
-      const auto low_odd = hn::InterleaveLower(d, hn::LoadU(d, x + in), hn::LoadU(d, x + 3 * in));
-      const auto high_odd = hn::InterleaveUpper(d, hn::LoadU(d, x + in), hn::LoadU(d, x + 3 * in));
-      hn::StoreU(hn::InterleaveLower(d, low_even, low_odd), d, y);
-      hn::StoreU(hn::InterleaveUpper(d, low_even, low_odd), d, y + out);
-      hn::StoreU(hn::InterleaveLower(d, high_even, high_odd), d, y + 2 * out);
-      hn::StoreU(hn::InterleaveUpper(d, high_even, high_odd), d, y + 3 * out);
-    }
-    by_element({rows.begin, rows.begin + 4}, c);
-  }
-#endif
-  by_element(rows, 0);
-}
-
 void gelu_backward(const GeluBackward& op, Range rows) {
   for (Index r = rows.begin; r < rows.end; ++r) {
     const Row grad(op.grad, r);
@@ -79,24 +45,26 @@ void column_sum(const Tensor& x, Range rows, float* sums) {
 // Both forms are x F(x), for a distribution function F that is symmetric about 0.
 template <GeluForm form>
 void gelu_rows(const Gelu& op, Range rows) {
-  for (Index r = rows.begin; r < rows.end; ++r) {
-    const Row input(op.x, r);
-    const Row output(op.y, r);
-    for_lanes(op.x.cols, [&](auto d, Index i) HWY_ATTR {
+  constexpr float kLog2E = std::numbers::log2e_v<float>;
+  const Index cols = op.x.cols;
+  Row input(op.x, rows.begin);
+  Row output(op.y, rows.begin);
+  for (Index left = rows.size(); left > 0; --left, input.next(), output.next()) {
+    for_lanes(cols, [&](auto d, Index i) HWY_ATTR {
       const auto one = hn::Set(d, 1.0F);
       const auto x = input.load(d, i);
       auto tail = one;     // F(-|x|)
       auto density = one;  // F'(x)
       if constexpr (form == GeluForm::erf) {
-        // Abramowitz and Stegun 26.2.17, within 7.5e-8.
+        // Abramowitz and Stegun 26.2.17, within 7.5e-8. The density is 2^(log2(1 / sqrt(2 pi)) - x^2 log2(e) / 2).
         const auto t = one / hn::MulAdd(hn::Abs(x), hn::Set(d, 0.2316419F), one);
-        density = exp(d, x * x * hn::Set(d, -0.5F)) * hn::Set(d, 0.39894228F);
+        density = exp2(d, polynomial(d, x * x, -1.32574806F, -kLog2E / 2));
         tail = density * t * polynomial(d, t, 0.319381530F, -0.356563782F, 1.781477937F, -1.821255978F, 1.330274429F);
       } else {
         // (1 + tanh z) / 2 is the logistic function of 2z, and 2z = x (a + b x^2).
         constexpr float a = 2 * 0.79788456F;
         constexpr float b = a * 0.044715F;
-        const auto odds = exp(d, hn::Abs(x) * polynomial(d, x * x, -a, -b));
+        const auto odds = exp2(d, hn::Abs(x) * polynomial(d, x * x, -a * kLog2E, -b * kLog2E));
         tail = odds / (one + odds);
         density = tail * (one - tail) * polynomial(d, x * x, a, 3 * b);
       }
@@ -120,14 +88,12 @@ namespace vit::cpu {
 
 HWY_EXPORT(simd_target);
 HWY_EXPORT(copy);
-HWY_EXPORT(transpose);
 HWY_EXPORT(gelu_backward);
 HWY_EXPORT(column_sum);
 HWY_EXPORT(gelu);
 
 const char* simd_target() { return HWY_DYNAMIC_DISPATCH(simd_target)(); }
 void copy(const Copy& op, Range rows) { HWY_DYNAMIC_DISPATCH(copy)(op, rows); }
-void transpose(const Tensor& from, const Tensor& to, Range rows) { HWY_DYNAMIC_DISPATCH(transpose)(from, to, rows); }
 void gelu_backward(const GeluBackward& op, Range rows) { HWY_DYNAMIC_DISPATCH(gelu_backward)(op, rows); }
 void column_sum(const Tensor& x, Range rows, float* sums) { HWY_DYNAMIC_DISPATCH(column_sum)(x, rows, sums); }
 void gelu(const Gelu& op, Range rows) { HWY_DYNAMIC_DISPATCH(gelu)(op, rows); }

@@ -9,25 +9,10 @@ namespace vit::cpu {
 const char* simd_target();
 
 void copy(const Copy& op, Range rows);
-void transpose(const Tensor& from, const Tensor& to, Range rows);  // f32; the rows are those of `from`
 void gelu(const Gelu& op, Range rows);
 void gelu_backward(const GeluBackward& op, Range rows);
 void column_sum(const Tensor& x, Range rows, float* sums);
 void extract_patches(const ExtractPatches& op, Range rows);
-
-// Parts of an f32 product whose result has a multiple of `vector_width()` columns. See strip_product.hpp.
-inline constexpr Index kTileRows = 6;
-Index vector_width();
-Index strip_width();
-
-struct ProductBlock {
-  Range rows;
-  Range strips;
-  Range inner;
-};
-void pack_strip(const MatMul& op, Range inner, Index strip, const Tensor& to);
-// `packed` has a row for each of the block's strips. Without it, each strip is packed just before its use.
-void multiply_block(const MatMul& op, const ProductBlock& block, const ProductBlock& next, const Tensor& packed);
 
 void row_moments(const RowMoments& op, Range rows);
 void layer_norm(const LayerNorm& op, Range rows);

@@ -11,37 +11,71 @@ HWY_BEFORE_NAMESPACE();
 namespace vit::cpu::HWY_NAMESPACE {
 namespace {
 
-HWY_INLINE Moments moments_of(const Row& x, Index cols) {
-  if (cols == 0) return {};
+// A row's sums end in a long chain of dependent steps. So each stage runs on a few rows before the next begins, and
+// their chains overlap.
+constexpr Index kRowsAtOnce = 8;
+
+template <class Work>
+HWY_INLINE void in_groups(Range rows, const Work& work) {
+  for (Index r = rows.begin; r < rows.end; r += kRowsAtOnce) work(rows.overlap({r, r + kRowsAtOnce}));
+}
+
+template <class... Rows>
+HWY_INLINE void fetch_next_group(Index i, const Rows&... rows) {
+  (rows.prefetch(kRowsAtOnce, i), ...);
+}
+
+using GroupMoments = std::array<Moments, kRowsAtOnce>;
+
+HWY_INLINE GroupMoments moments_of(const Tensor& x, Range group) {
+  GroupMoments moments{};
+  const Index cols = x.cols;
+  if (cols == 0) return moments;
   const auto count = static_cast<float>(cols);
-  const float mean = sum_lanes(cols, [&](auto d, Index i) HWY_ATTR { return x.load(d, i); }) / count;
-  const float squares = sum_lanes(cols, [&](auto d, Index i) HWY_ATTR {
-    const auto distance = x.load(d, i) - hn::Set(d, mean);
-    return distance * distance;
-  });
-  return {count, mean, squares};
+  Row row(x, group.begin);
+  for (Index r = 0; r < group.size(); ++r, row.next())
+    moments[r] = {count, sum_lanes(cols, [&](auto d, Index i) HWY_ATTR { return row.load(d, i); }) / count};
+  row = Row(x, group.begin);
+  for (Index r = 0; r < group.size(); ++r, row.next()) {
+    moments[r].squares = sum_lanes(cols, [&, mean = moments[r].mean](auto d, Index i) HWY_ATTR {
+      const auto distance = row.load(d, i) - hn::Set(d, mean);
+      return distance * distance;
+    });
+  }
+  return moments;
 }
 
 void row_moments(const RowMoments& op, Range rows) {
-  for (Index r = rows.begin; r < rows.end; ++r) *op.moments.row<Moments>(r) = moments_of(Row(op.x, r), op.x.cols);
+  in_groups(rows, [&](Range group) HWY_ATTR {
+    const GroupMoments moments = moments_of(op.x, group);
+    for (Index r = 0; r < group.size(); ++r) *op.moments.row<Moments>(group.begin + r) = moments[r];
+  });
 }
 
 void layer_norm(const LayerNorm& op, Range rows) {
+  const Index cols = op.x.cols;
   const float* gain = op.gain.row(0);
   const float* bias = op.bias.row(0);
-  for (Index r = rows.begin; r < rows.end; ++r) {
-    const Row x(op.x, r);
-    const Row unit(op.unit, r);
-    const Row y(op.y, r);
-    const Moments moments = op.moments.given() ? merge_moments(op.moments, r, op.x.rows) : moments_of(x, op.x.cols);
-    const float inv_std = 1 / std::sqrt(moments.squares / moments.count + op.eps);
-    *op.inv_std.row(r) = inv_std;
-    for_lanes(op.x.cols, [&](auto d, Index i) HWY_ATTR {
-      const auto value = (x.load(d, i) - hn::Set(d, moments.mean)) * hn::Set(d, inv_std);
-      unit.store(d, i, value);
-      y.store(d, i, hn::MulAdd(value, hn::LoadU(d, gain + i), hn::LoadU(d, bias + i)));
-    });
-  }
+  Row x(op.x, rows.begin);
+  Row unit(op.unit, rows.begin);
+  Row y(op.y, rows.begin);
+  in_groups(rows, [&](Range group) HWY_ATTR {
+    GroupMoments moments = op.moments.given() ? GroupMoments{} : moments_of(op.x, group);
+    for (Index r = 0; r < group.size(); ++r) {
+      if (op.moments.given()) moments[r] = merge_moments(op.moments, group.begin + r, op.x.rows);
+      *op.inv_std.row(group.begin + r) = 1 / std::sqrt(moments[r].squares / moments[r].count + op.eps);
+    }
+    for (Index r = 0; r < group.size(); ++r, x.next(), unit.next(), y.next()) {
+      const float mean = moments[r].mean;
+      const float inv_std = *op.inv_std.row(group.begin + r);
+      for_lanes(cols, [&](auto d, Index i) HWY_ATTR {
+        fetch_next_group(i, x, unit, y);
+        const auto value = (x.load(d, i) - hn::Set(d, mean)) * hn::Set(d, inv_std);
+        unit.store(d, i, value);
+        y.store(d, i, hn::MulAdd(value, hn::LoadU(d, gain + i), hn::LoadU(d, bias + i)));
+      });
+    }
+  });
 }
 
 using Sums = std::array<float, 2>;
@@ -64,23 +98,32 @@ void layer_norm_backward(const LayerNormBackward& op, Range rows, float* sums) {
   const float* gain = op.gain.row(0);
   float* d_gain = sums;
   float* d_bias = sums + cols;
-  for (Index r = rows.begin; r < rows.end; ++r) {
-    const Row dy(op.dy, r);
-    const Row unit(op.unit, r);
-    float* dx = op.dx.row(r);
-    const Sums row_sums = op.sums.given() ? *op.sums.row<Sums>(r) : sums_of(dy, unit, gain, cols);
-    const float mean = row_sums[0] / static_cast<float>(op.all_features);
-    const float slope = row_sums[1] / static_cast<float>(op.all_features);
-    const float inv_std = *op.inv_std.row(r);
-    for_lanes(cols, [&](auto d, Index i) HWY_ATTR {
-      const auto grad = dy.load(d, i);
-      const auto value = unit.load(d, i);
-      const auto centred = grad * hn::LoadU(d, gain + i) - hn::MulAdd(value, hn::Set(d, slope), hn::Set(d, mean));
-      hn::StoreU(hn::MulAdd(centred, hn::Set(d, inv_std), hn::LoadU(d, dx + i)), d, dx + i);
-      hn::StoreU(hn::MulAdd(grad, value, hn::LoadU(d, d_gain + i)), d, d_gain + i);
-      hn::StoreU(grad + hn::LoadU(d, d_bias + i), d, d_bias + i);
-    });
-  }
+  const auto features = static_cast<float>(op.all_features);
+  const Copy branch = op.branch.reading(op.dx);
+  Row dy(op.dy, rows.begin);
+  Row unit(op.unit, rows.begin);
+  Row dx(op.dx, rows.begin);
+  in_groups(rows, [&](Range group) HWY_ATTR {
+    std::array<Sums, kRowsAtOnce> row_sums{};
+    for (Index r = group.begin; r < group.end; ++r)
+      row_sums[r - group.begin] =
+          op.sums.given() ? *op.sums.row<Sums>(r) : sums_of(Row(op.dy, r), Row(op.unit, r), gain, cols);
+    for (Index r = 0; r < group.size(); ++r, dy.next(), unit.next(), dx.next()) {
+      const float mean = row_sums[r][0] / features;
+      const float slope = row_sums[r][1] / features;
+      const float inv_std = *op.inv_std.row(group.begin + r);
+      for_lanes(cols, [&](auto d, Index i) HWY_ATTR {
+        fetch_next_group(i, dy, unit, dx);
+        const auto grad = dy.load(d, i);
+        const auto value = unit.load(d, i);
+        const auto centred = grad * hn::LoadU(d, gain + i) - hn::MulAdd(value, hn::Set(d, slope), hn::Set(d, mean));
+        dx.store(d, i, hn::MulAdd(centred, hn::Set(d, inv_std), dx.load(d, i)));
+        hn::StoreU(hn::MulAdd(grad, value, hn::LoadU(d, d_gain + i)), d, d_gain + i);
+        hn::StoreU(grad + hn::LoadU(d, d_bias + i), d, d_bias + i);
+      });
+    }
+    if (branch.to.given()) cpu::copy(branch, group);
+  });
 }
 
 }  // namespace

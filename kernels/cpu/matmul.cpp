@@ -1,206 +1,116 @@
 #include "kernels/cpu/matmul.hpp"
 
-#include <dnnl.hpp>
-#include <map>
+#include <numeric>
+#include <string_view>
+#include <utility>
 
+#include "kernels/cpu/instruction_sets.hpp"
 #include "kernels/cpu/kernels.hpp"
-#include "kernels/cpu/memory.hpp"
-#include "kernels/cpu/strip_product.hpp"
+#include "kernels/cpu/matmul_block.hpp"
 #include "kernels/cpu/threads.hpp"
+#include "kernels/cpu/tiles.hpp"
 
 namespace vit::cpu {
 namespace {
 
-using Desc = dnnl::memory::desc;
+// The height of a block. A slice of its part of a, and the next slice, should stay in the second-level cache.
+constexpr Index kBlockTiles = 22;
+constexpr Index kTransposedBlockTiles = 44;
 
-dnnl::memory::data_type type_of(const Tensor& tensor) {
-  return tensor.dtype == DType::bf16 ? dnnl::memory::data_type::bf16 : dnnl::memory::data_type::f32;
+Range tiles_of(const MatMul& op) { return {0, ceil_div(op.out.rows, kTileRows)}; }
+Range rows_of(const MatMul& op, Range tiles) { return Range{0, op.out.rows}.overlap(tiles.scaled(kTileRows)); }
+Range strips_of(const MatMul& op) { return {0, ceil_div(op.out.cols, strip_width())}; }
+Range cols_of(const MatMul& op, Range strips) { return Range{0, op.out.cols}.overlap(strips.scaled(strip_width())); }
+
+// Into how many panels b's columns are cut. Narrow panels stay in cache, but a is read once for each.
+Index count_panels(const MatMul& op) {
+  constexpr Index kCacheBytes = Index{512} << 10U;
+  constexpr Index kLeastStrips = 4;              // even if they overflow that cache,
+  constexpr Index kMostBytes = Index{4} << 20U;  // as long as a thread's copy stays this small
+  constexpr Index kLeastRows = 256;  // that a thread runs through a panel, so that packing is a small part of its work
+  const Index threads = omp_get_max_threads();
+  const Index strip_bytes = op.a.cols * strip_width() * size_of(word_type(op.a.dtype));
+  const Index width = std::max(kCacheBytes / strip_bytes, std::clamp<Index>(kMostBytes / strip_bytes, 1, kLeastStrips));
+  const Index for_threads = std::min(threads, threads * kLeastRows / op.out.rows);
+  return std::clamp(for_threads, ceil_div(strips_of(op).size(), width), strips_of(op).size());
 }
 
-dnnl::memory::dims dims_of(const Tensor& t, bool transposed) {
-  return transposed ? dnnl::memory::dims{t.cols, t.rows} : dnnl::memory::dims{t.rows, t.cols};
+// Forward and input gradients. A thread packs a panel of b once, and runs blocks of rows through it.
+void multiply_by_panels(const MatMul& op) {
+  const Index panels = count_panels(op);
+  const Index tiles = tiles_of(op).size();
+  const bool one_block = tiles <= kBlockTiles;
+  const Index parts = one_block ? 1 : tiles;  // of a panel
+
+  // Each call has a number, by which a thread knows whether the panel that it holds is still good.
+  static std::atomic<Index> calls;
+  const Index call = ++calls;
+  share_out(panels * parts, one_block ? BiteSize{1, 1} : BiteSize{4, kBlockTiles}, [&](Range bite) {
+    static thread_local std::pair<Index, Index> held;
+    for (Index panel = bite.begin / parts; panel * parts < bite.end; ++panel) {
+      const Range all = Range{panel, panel + 1}.scaled(parts);
+      const Range rows = rows_of(op, one_block ? tiles_of(op) : all.overlap(bite).relative_to(all));
+      const MatMulBlock block{rows, cols_of(op, strips_of(op).share(panels, panel)), {0, op.a.cols}};
+      const MatMulBlock next{Range{0, op.out.rows}.overlap({rows.end, rows.end + rows.size()}), block.cols,
+                             block.inner};
+      const bool is_held = std::exchange(held, {call, panel}) == std::pair{call, panel};
+      multiply_block(op, block, next, one_block ? PackedB::discard : is_held ? PackedB::reuse : PackedB::keep);
+    }
+  });
 }
 
-Desc describe(const Tensor& t, bool transposed = false) {
-  // A dense row or column is the same memory either way round, and oneDNN mistakes the leading dimension of some.
-  const bool vector = t.rows == 1 || (t.cols == 1 && t.stride == 1);
-  if (vector) return {dims_of(t, transposed), type_of(t), dnnl::memory::format_tag::ab};
-  return {dims_of(t, transposed), type_of(t),
-          transposed ? dnnl::memory::dims{1, t.stride} : dnnl::memory::dims{t.stride, 1}};
-}
+// A weight's gradient is small and its operands are long, so a task packs both as it goes. Splitting the result finely
+// would pack them many times, so threads split the sum too. Its terms are then added in a fixed order.
+void multiply_transposed(const MatMul& op, Workspace& partial_sums) {
+  constexpr Index kMostCols = 1024;   // of a task, whose sums are then about 1 MiB
+  constexpr Index kLeastInner = 512;  // so that adding up the terms is a small part of the work
+  constexpr Index kTermBytes = Index{16} << 20U;
+  const Index threads = omp_get_max_threads();
+  const Index across = ceil_div(op.out.cols, kMostCols);
+  const Index least_down = ceil_div(tiles_of(op).size(), kTransposedBlockTiles);
+  const Index wanted = ceil_div(threads, least_down * across);
+  const Index allowed = std::min(op.a.rows / kLeastInner, 1 + kTermBytes / (op.out.size() * size_of(DType::f32)));
+  const Index terms = op.out.dtype == DType::f32 ? std::clamp<Index>(allowed, 1, wanted) : 1;
+  const Index down = round_up(least_down, threads / std::gcd(threads, across * terms));  // as many tasks for each
 
-bool supports(dnnl::cpu_isa isa) {
-  static const auto present = static_cast<unsigned>(dnnl::get_effective_cpu_isa());  // holds the bits of older sets
-  return (present & static_cast<unsigned>(isa)) == static_cast<unsigned>(isa);
-}
-
-void convert(const Tensor& from, const Tensor& to) {
-  parallel_for(from.rows, from.cols, [&](Range rows) { copy({.from = from, .to = to}, rows); });
+  const auto block_of = [&](Index task) -> MatMulBlock {
+    return {.rows = rows_of(op, tiles_of(op).share(down, task % down)),
+            .cols = cols_of(op, strips_of(op).share(across, task / down % across)),
+            .inner = Range{0, op.a.rows}.share(terms, task / down / across % terms)};
+  };
+  // A later term has a row for b's sums below those of the result.
+  const Index rows = op.out.rows;
+  const Tensor later_terms = partial_sums.matrix(terms - 1, (rows + 1) * op.out.cols);
+  share_out(terms * across * down, {1, 1}, [&](Range task) {
+    const MatMulBlock block = block_of(task.begin);
+    if (block.rows.empty()) return;
+    MatMul into = op;
+    if (const Index term = task.begin / down / across; term > 0) {
+      const Tensor own = later_terms.row_range({term - 1, term}).reshaped(rows + 1, op.out.cols);
+      into = {
+          .a = op.a, .b = op.b, .out = own.row_range({0, rows}), .transpose_a = true, .transpose_b = op.transpose_b};
+      if (op.b_sums.given()) into.b_sums = own.row_range({rows, rows + 1});
+      if (block.rows.begin == 0) std::fill_n(own.row(rows) + block.cols.begin, block.cols.size(), 0.0F);
+    }
+    multiply_block(into, block, block_of(task.end), PackedB::discard);
+  });
+  if (terms == 1) return;
+  parallel_for(rows + (op.b_sums.given() ? 1 : 0), terms * op.out.cols, [&](Range some) {
+    for (Index r = some.begin; r < some.end; ++r) {
+      column_sum(later_terms.col_range(Range{r, r + 1}.scaled(op.out.cols)), {0, later_terms.rows},
+                 r < rows ? op.out.row(r) : op.b_sums.row(0));
+    }
+  });
 }
 
 }  // namespace
 
-class Multiplier::Cache {
- public:
-  void multiply(const MatMul& op) {
-    const bool pack = op.b_is_weight &&
-                      (packed_.contains({op.b.data, op.transpose_b}) || packed_bytes_ + op.b.bytes() <= kPackedBudget);
-    Product& product = product_for(op, pack);
-    product.a.set_data_handle(op.a.data);
-    product.b.set_data_handle(product.repacks ? packed(op, product) : op.b.data);
-    product.out.set_data_handle(op.out.data);
-    if (op.bias.given()) product.bias.set_data_handle(op.bias.data);
-    product.scratchpad.set_data_handle(scratchpad_.reserve<std::byte>(product.scratchpad_bytes));
-    const std::array<dnnl_exec_arg_t, 5> args{{{DNNL_ARG_SRC, product.a.get()},
-                                               {DNNL_ARG_WEIGHTS, product.b.get()},
-                                               {DNNL_ARG_DST, product.out.get()},
-                                               {DNNL_ARG_SCRATCHPAD, product.scratchpad.get()},
-                                               {DNNL_ARG_BIAS, product.bias.get(true)}}};
-    const int count = op.bias.given() ? 5 : 4;
-    dnnl::error::wrap_c_api(dnnl_primitive_execute(product.primitive.get(), stream_.get(), count, args.data()),
-                            "oneDNN could not multiply two matrices");
-  }
-
-  void multiply_f32(MatMul op) {
-    if (StripProduct::suits(op, omp_get_max_threads())) return strips_.run(op);
-    if (StripProduct::in_use() && !StripProduct::suits(op, 1))
-      op.b_is_weight = false;  // too thin or odd to keep a copy
-    multiply(op);
-  }
-
-  // A product of two 16-bit numbers is exact in f32, so this gives what instructions for them would.
-  void multiply_widened(MatMul op) {
-    const Tensor a = op.a;
-    const Tensor b = op.b;
-    const Tensor out = op.out;
-    op.a = wide_a_.matrix(a.rows, a.cols);
-    op.b = wide_b_.matrix(b.rows, b.cols);
-    op.b_is_weight = false;
-    if (out.dtype != DType::f32) op.out = wide_out_.matrix(out.rows, out.cols);
-    convert(a, op.a);
-    convert(b, op.b);
-    multiply_f32(op);
-    if (out.dtype != DType::f32) convert(op.out, out);
-  }
-
-  void forget_weights() {
-    ++generation_;
-    strips_.forget_weights();
-  }
-
- private:
-  struct Product {
-    dnnl::matmul primitive;
-    dnnl::memory a, b, out, bias, scratchpad;
-    Index scratchpad_bytes = 0;
-    Desc b_as_given, b_as_used;
-    bool repacks = false;
-  };
-
-  struct Packed {
-    Desc given_as, used_as;
-    dnnl::memory given, used;
-    dnnl::reorder reorder;
-    Index generation = -1;
-  };
-
-  Product& product_for(const MatMul& op, bool pack) {
-    const auto bit = [](bool flag) { return flag ? Index{1} : Index{0}; };
-    const Key key{op.out.rows,
-                  op.out.cols,
-                  op.a.rows,
-                  op.a.cols,
-                  op.a.stride,
-                  op.b.stride,
-                  op.out.stride,
-                  size_of(op.a.dtype),
-                  size_of(op.out.dtype),
-                  bit(op.transpose_a),
-                  bit(op.transpose_b),
-                  bit(op.accumulate),
-                  bit(op.bias.given()),
-                  bit(pack)};
-    const auto found = products_.find(key);
-    return found != products_.end() ? found->second : products_.emplace(key, make_product(op, pack)).first->second;
-  }
-
-  Product make_product(const MatMul& op, bool pack) const {
-    dnnl::primitive_attr attributes;
-    attributes.set_scratchpad_mode(dnnl::scratchpad_mode::user);
-    attributes.set_fpmath_mode(dnnl::fpmath_mode::strict);  // fp32 is fp32, whatever the environment says
-    if (op.accumulate) {
-      dnnl::post_ops sum;
-      sum.append_sum(1.0F);
-      attributes.set_post_ops(sum);
-    }
-    const Desc a = describe(op.a, op.transpose_a);
-    const Desc b = describe(op.b, op.transpose_b);
-    const Desc wanted = pack ? Desc(dims_of(op.b, op.transpose_b), type_of(op.b), dnnl::memory::format_tag::any) : b;
-    const Desc bias = op.bias.given() ? describe(op.bias) : Desc();
-    const Desc out = describe(op.out);
-#if DNNL_VERSION_MAJOR < 3
-    const dnnl::matmul::primitive_desc plan(dnnl::matmul::desc(a, wanted, bias, out), attributes, engine_);
-#else
-    const dnnl::matmul::primitive_desc plan(engine_, a, wanted, bias, out, attributes);
-#endif
-    const auto handle = [&](const Desc& desc) { return dnnl::memory(desc, engine_, DNNL_MEMORY_NONE); };
-    return {.primitive = dnnl::matmul(plan),
-            .a = handle(a),
-            .b = handle(plan.weights_desc()),
-            .out = handle(out),
-            .bias = op.bias.given() ? handle(bias) : dnnl::memory(),
-            .scratchpad = handle(plan.scratchpad_desc()),
-            .scratchpad_bytes = static_cast<Index>(plan.scratchpad_desc().get_size()),
-            .b_as_given = b,
-            .b_as_used = plan.weights_desc(),
-            .repacks = plan.weights_desc() != b};
-  }
-
-  // A weight has one packed copy for each layout that some product wants.
-  void* packed(const MatMul& op, const Product& product) {
-    std::vector<Packed>& copies = packed_[{op.b.data, op.transpose_b}];
-    auto copy = std::find_if(copies.begin(), copies.end(), [&](const Packed& other) {
-      return other.given_as == product.b_as_given && other.used_as == product.b_as_used;
-    });
-    if (copy == copies.end()) {
-      const dnnl::memory given(product.b_as_given, engine_, op.b.data);
-      const dnnl::memory used(product.b_as_used, engine_);
-      copy = copies.insert(copy, {product.b_as_given, product.b_as_used, given, used, dnnl::reorder(given, used)});
-      packed_bytes_ += static_cast<Index>(product.b_as_used.get_size());
-    }
-    if (copy->generation != generation_) copy->reorder.execute(stream_, copy->given, copy->used);
-    copy->generation = generation_;
-    return copy->used.get_data_handle();
-  }
-
-  using Key = std::array<Index, 14>;
-
-  dnnl::engine engine_{dnnl::engine::kind::cpu, 0};
-  dnnl::stream stream_{engine_};
-  std::map<Key, Product> products_;
-  std::map<std::pair<const std::byte*, bool>, std::vector<Packed>> packed_;  // by weight, and whether it is transposed
-  Index packed_bytes_ = 0;
-  Index generation_ = 0;
-  Workspace scratchpad_, wide_a_, wide_b_, wide_out_;
-  StripProduct strips_;
-};
-
-Multiplier::Multiplier() : cache_(std::make_unique<Cache>()) {}
-Multiplier::~Multiplier() = default;
-
-std::string Multiplier::library() {
-  return "oneDNN " + std::to_string(dnnl::version()->major) + "." + std::to_string(dnnl::version()->minor);
+bool multiplies_in_tiles(DType operands) {
+  return std::string_view(simd_target()).starts_with("AVX") && !(operands == DType::bf16 && has_amx());
 }
 
-bool Multiplier::has_instructions(DType dtype) {
-  return dtype == DType::f32 || (dtype == DType::bf16 && supports(dnnl::cpu_isa::avx512_core_bf16));
+void multiply(const MatMul& op, Workspace& partial_sums) {
+  op.transpose_a ? multiply_transposed(op, partial_sums) : multiply_by_panels(op);
 }
-
-void Multiplier::run(const MatMul& op) {
-  if (op.a.dtype == DType::f32) return cache_->multiply_f32(op);
-  has_instructions(op.a.dtype) ? cache_->multiply(op) : cache_->multiply_widened(op);
-}
-
-void Multiplier::forget_weights() { cache_->forget_weights(); }
 
 }  // namespace vit::cpu

@@ -1,28 +1,14 @@
 #pragma once
 
-#include <memory>
-#include <string>
-
-#include "kernels/ops.hpp"
+#include "kernels/cpu/memory.hpp"
 
 namespace vit::cpu {
 
-// Matrix products on oneDNN, or as a StripProduct. Each shape's primitive is made once, and weights are packed once a
-// step.
-class Multiplier {
- public:
-  Multiplier();
-  ~Multiplier();
+// Whether `multiply` is the faster choice on this CPU. oneDNN has AMX, and the instruction sets other than AVX2 and
+// AVX-512.
+bool multiplies_in_tiles(DType operands);
 
-  static std::string library();
-  static bool has_instructions(DType dtype);
-
-  void run(const MatMul& op);  // no dimension may be empty
-  void forget_weights();
-
- private:
-  class Cache;
-  std::unique_ptr<Cache> cache_;
-};
+// Deals a matmul's blocks out to the threads. No dimension may be empty.
+void multiply(const MatMul& op, Workspace& partial_sums);
 
 }  // namespace vit::cpu

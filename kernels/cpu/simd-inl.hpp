@@ -12,6 +12,7 @@
 #include <numbers>
 
 #include "kernels/cpu/half-inl.hpp"
+#include "kernels/cpu/instruction_sets.hpp"
 #include "kernels/cpu/kernels.hpp"
 #include "kernels/cpu/memory.hpp"
 
@@ -22,6 +23,8 @@ using Wide = hn::ScalableTag<float>;
 using Single = hn::CappedTag<float, 1>;
 using Vec = hn::Vec<Wide>;
 inline constexpr Index kLanes = hn::MaxLanes(Wide{});
+inline constexpr bool kAvx512 = HWY_ARCH_X86 != 0 && kLanes == 16;
+inline const bool kHasAvx512Bf16 = has_avx512_bf16();
 
 // Calls body(d, i) on whole vectors, then on each element that is left.
 template <class Body>
@@ -55,53 +58,72 @@ HWY_INLINE float sum_lanes(Index count, const Term& term) {
 // A row of f32, bf16 or f16, read and written as f32. The test of its type never changes within a loop, so it is free.
 class Row {
  public:
-  HWY_INLINE Row(const Tensor& tensor, Index row) : data_(tensor.row<std::byte>(row)), dtype_(tensor.dtype) {}
+  HWY_INLINE Row(const Tensor& tensor, Index row)
+      : data_(tensor.row<std::byte>(row)), pitch_(tensor.stride * size_of(tensor.dtype)), dtype_(tensor.dtype) {}
 
   HWY_INLINE bool given() const { return data_ != nullptr; }
+  HWY_INLINE void next() { data_ += pitch_; }
+  HWY_INLINE void prefetch(Index rows_ahead, Index i) const {
+    __builtin_prefetch(data_ + rows_ahead * pitch_ + i * (dtype_ == DType::f32 ? 4 : 2));
+  }
 
   template <class D>
   HWY_INLINE hn::Vec<D> load(D d, Index i) const {
-    if (HWY_LIKELY(dtype_ == DType::f32)) return hn::LoadU(d, reinterpret_cast<const float*>(data_) + i);
-    const auto halves = hn::LoadU(hn::Rebind<std::uint16_t, D>{}, reinterpret_cast<const std::uint16_t*>(data_) + i);
-    const auto bits = hn::PromoteTo(hn::RebindToSigned<D>{}, halves);
-    return dtype_ == DType::bf16 ? from_bf16(d, bits) : from_f16(d, bits);
+    if (dtype_ == DType::f32) return hn::LoadU(d, reinterpret_cast<const float*>(data_) + i);
+    const auto* from = reinterpret_cast<const std::uint16_t*>(data_) + i;
+    return HWY_LIKELY(dtype_ == DType::bf16) ? load_bf16(d, from) : load_f16(d, from);
   }
 
   template <class D>
   HWY_INLINE void store(D d, Index i, hn::Vec<D> value) const {
-    if (HWY_LIKELY(dtype_ == DType::f32)) return hn::StoreU(value, d, reinterpret_cast<float*>(data_) + i);
-    const hn::Rebind<std::uint16_t, D> halves;
-    const auto bits = dtype_ == DType::bf16 ? to_bf16(d, value) : to_f16(d, value);
-    hn::StoreU(hn::DemoteTo(halves, bits), halves, reinterpret_cast<std::uint16_t*>(data_) + i);
+    if (dtype_ == DType::f32) return hn::StoreU(value, d, reinterpret_cast<float*>(data_) + i);
+    auto* to = reinterpret_cast<std::uint16_t*>(data_) + i;
+    if (HWY_LIKELY(native_)) return store_bf16_natively(d, value, to);
+    dtype_ == DType::bf16 ? store_bf16(d, value, to) : store_f16(d, value, to);
   }
 
  private:
   std::byte* data_;
+  Index pitch_;
   DType dtype_;
+  bool native_ = kAvx512 && dtype_ == DType::bf16 && kHasAvx512Bf16;
 };
 
-// c0 + x (c1 + x (c2 + ...))
+// c0 + c1 x + x^2 (c2 + c3 x + ...), whose chain of dependent steps is half as long as Horner's.
 template <class D, class... Rest>
-HWY_INLINE hn::Vec<D> polynomial(D d, hn::Vec<D> x, float c0, Rest... rest) {
+HWY_INLINE hn::Vec<D> polynomial(D d, hn::Vec<D> x, float c0, float c1, Rest... rest) {
+  const auto low = hn::MulAdd(x, hn::Set(d, c1), hn::Set(d, c0));
   if constexpr (sizeof...(rest) == 0) {
-    return hn::Set(d, c0);
+    return low;
+  } else if constexpr (sizeof...(rest) == 1) {
+    return hn::MulAdd(hn::Set(d, rest...), x * x, low);
   } else {
-    return hn::MulAdd(polynomial(d, x, rest...), x, hn::Set(d, c0));
+    return hn::MulAdd(polynomial(d, x, rest...), x * x, low);
   }
 }
 
-// e^x for x up to 80, within 3e-7 of its value. Unlike Highway's it passes NaN on, so that a diverged run shows, and
-// it is zero below -64, which keeps the products that follow clear of slow subnormal numbers.
+// 2^x for x up to 127, within 3e-7 of its value. Unlike Highway's exponential it passes NaN on, so that a diverged run
+// shows, and it is zero below -92, which keeps the products that follow clear of slow subnormal numbers.
+template <class D>
+HWY_INLINE hn::Vec<D> exp2(D d, hn::Vec<D> x) {
+  const auto of_fraction = [&](hn::Vec<D> fraction) HWY_ATTR {  // a minimax fit between 0 and 1
+    return polynomial(d, fraction, 1.0F, 0.693151295F, 0.240164444F, 0.055799935F, 0.00901699997F, 0.00186714449F);
+  };
+  const auto tiny = x < hn::Set(d, -92.0F);
+#if HWY_ARCH_X86 && HWY_TARGET <= HWY_AVX3
+  if constexpr (std::is_same_v<D, Wide>) {  // AVX-512 has instructions for the fraction, and for 2^floor(x) times y
+    const Vec fraction{_mm512_reduce_ps(x.raw, _MM_FROUND_TO_NEG_INF | _MM_FROUND_NO_EXC)};
+    return Vec{_mm512_maskz_scalef_ps(hn::Not(tiny).raw, of_fraction(fraction).raw, x.raw)};
+  }
+#endif
+  const auto whole = hn::Floor(x);
+  const auto biased = hn::BitCast(hn::RebindToUnsigned<D>{}, whole + hn::Set(d, 0x1.8p23F + 127));  // in the low bits
+  return hn::IfThenZeroElse(tiny, of_fraction(x - whole) * hn::BitCast(d, hn::ShiftLeft<23>(biased)));
+}
+
 template <class D>
 HWY_INLINE hn::Vec<D> exp(D d, hn::Vec<D> x) {
-  const auto shift = hn::Set(d, 0x1.8p23F + 127);  // leaves a rounded, biased exponent in the low bits of a sum
-  const auto shifted = hn::MulAdd(x, hn::Set(d, std::numbers::log2e_v<float>), shift);
-  const auto n = shifted - shift;
-  const auto r = hn::MulAdd(n, hn::Set(d, 2.12194440e-4F),
-                            hn::NegMulAdd(n, hn::Set(d, 355.0F / 512), x));  // x - n ln 2, in two parts
-  const auto two_to_n = hn::BitCast(d, hn::ShiftLeft<23>(hn::BitCast(hn::RebindToUnsigned<D>{}, shifted)));
-  const auto e_to_r = polynomial(d, r, 1.0F, 1.0F, 1.0F / 2, 1.0F / 6, 1.0F / 24, 1.0F / 120, 1.0F / 720);
-  return hn::IfThenZeroElse(x < hn::Set(d, -64.0F), e_to_r * two_to_n);
+  return exp2(d, x * hn::Set(d, std::numbers::log2e_v<float>));
 }
 
 // Writes random.draw(step, first + i) for at least `count` values of i, and up to a vector more.

@@ -2,7 +2,7 @@
 
 #include <cmath>
 
-#include "kernels/cpu/strip_product.hpp"
+#include "kernels/cpu/onednn_matmul.hpp"
 #include "kernels/work.hpp"
 
 namespace vit {
@@ -168,13 +168,14 @@ double Clock::product_seconds(const Op& op, double flops) {
   return flops / (machine_.at(precision_).attention_gflops * 1e9);
 }
 
+// Our own matmuls pack into a little memory for each thread. oneDNN's keep copies of whole operands.
 Index Clock::product_workspace(int microbatches, bool recompute) const {
-  if (precision_ == Precision::fp16 || (precision_ == Precision::bf16 && !machine_.cpu.bf16_products))
+  const bool packs_bf16 = precision_ == Precision::bf16 && machine_.cpu.bf16_products;
+  if (!machine_.cpu.always_packs && !packs_bf16) return 0;
+  if (operand_type(precision_) != DType::f32 && !packs_bf16)
     return (largest_[0] + largest_[1] + largest_[2]) * size_of(DType::f32);
-  // A weight has a packed copy for forward and one for backward. Strips keep only those that a step uses again.
-  const bool keeps_both = machine_.cpu.always_packs || precision_ == Precision::bf16 || microbatches > 1;
-  const Index one_copy = weight_bytes_ / microbatches / (recompute ? 3 : 2);
-  return std::min(cpu::kPackedBudget, one_copy * (keeps_both ? 2 : recompute ? 1 : 0));
+  // A weight has a packed copy for forward and one for backward.
+  return std::min(cpu::kPackedBudget, 2 * weight_bytes_ / microbatches / (recompute ? 3 : 2));
 }
 
 void Clock::reset() {

@@ -9,7 +9,7 @@
 #include <numeric>
 #include <utility>
 
-#include "kernels/cpu/strip_product.hpp"
+#include "kernels/cpu/matmul.hpp"
 #include "kernels/cuda/backend.hpp"
 #include "kernels/work.hpp"
 #include "lib/comm/host.hpp"
@@ -348,8 +348,8 @@ std::string measure_machine(const Config& config, const World& world) {
     check_host_memory(world, 4 * kPoolBytes);
     machine.memory_gib = static_cast<double>(host_memory() - ranks * kIdleRank) * 0x1p-30 / ranks;
     machine.within_host = {1, 5};
-    machine.cpu.bf16_products = backend.accelerates(Precision::bf16);
-    machine.cpu.always_packs = !cpu::StripProduct::in_use();
+    machine.cpu.bf16_products = backend.accelerates(Precision::bf16) && !cpu::multiplies_in_tiles(DType::bf16);
+    machine.cpu.always_packs = !cpu::multiplies_in_tiles(DType::f32);
   } else {
     constexpr double kUsable = 0.95;  // NCCL and the backend take the rest
     const auto place = std::find(near.begin(), near.end(), world.rank()) - near.begin();

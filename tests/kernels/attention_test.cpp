@@ -1,5 +1,6 @@
 #include <cmath>
 
+#include "kernels/cpu/tiles.hpp"
 #include "tests/kernels/bench.hpp"
 #include "tests/support/catch.hpp"
 #include "tests/support/helpers.hpp"
@@ -81,33 +82,37 @@ Attention prepare(Bench& bench, const Reference& r, DType out) {
           bench.blank(r.log_sum_exp.rows, r.log_sum_exp.cols, DType::f32)};
 }
 
-// Tensor cores round the probabilities and their gradients to the operands' type.
-double slack_for(const Bench& bench, double in_f32) {
-  if (test_device() != "cuda" || bench.dtype() == DType::f32) return in_f32;
+// Tensor cores round the probabilities and their gradients to the operands' type. So does the CPU's bf16 dot product,
+// which takes head sizes that are multiples of 8.
+double slack_for(const Bench& bench, const AttentionShape& shape, double in_f32) {
+  const bool rounds =
+      test_device() == "cuda" || (shape.head_dim % 8 == 0 && cpu::word_type(bench.dtype()) != DType::f32);
+  if (!rounds || bench.dtype() == DType::f32) return in_f32;
   return bench.dtype() == DType::f16 ? 0x1p-10 : 0x1p-7;
 }
 
-TEST_CASE("attention and its gradients, with offsets, dropout and several blocks of queries", "[kernels]") {
+TEST_CASE("attention and its gradients, with offsets, dropout and several blocks of queries and keys", "[kernels]") {
   on_every_backend([](Bench& bench) {
     const std::vector<AttentionShape> shapes{
         {{0, 2}, {0, 2}, {0, 65}, {0, 65}, 2, 65, 32},     {{3, 6}, {1, 3}, {0, 1}, {0, 17}, 5, 17, 5},
         {{1, 2}, {2, 3}, {10, 160}, {31, 70}, 3, 197, 20}, {{0, 1}, {0, 1}, {0, 3}, {0, 2}, 1, 3, 1},
         {{0, 2}, {0, 1}, {0, 34}, {0, 33}, 1, 34, 48},     {{0, 1}, {0, 2}, {0, 5}, {0, 35}, 2, 35, 70},
-        {{2, 2}, {0, 1}, {0, 3}, {0, 3}, 1, 3, 4},         {{0, 2}, {1, 1}, {0, 3}, {0, 3}, 1, 3, 4}};
+        {{2, 2}, {0, 1}, {0, 3}, {0, 3}, 1, 3, 4},         {{0, 2}, {1, 1}, {0, 3}, {0, 3}, 1, 3, 4},
+        {{0, 1}, {1, 2}, {0, 97}, {2, 159}, 2, 159, 12},   {{0, 1}, {1, 2}, {0, 97}, {2, 159}, 2, 159, 32}};
     for (const AttentionShape& shape : shapes) {
       for (const float probability : {0.0F, 0.25F}) {
         const Reference r = solved(bench, shape, probability);
         Attention op = prepare(bench, r, bench.dtype());
         bench.run(op);
-        CHECK(bench.error(op.out, r.out, slack_for(bench, 5e-6)) <= 1);
+        CHECK(bench.error(op.out, r.out, slack_for(bench, r.shape, 5e-6)) <= 1);
         CHECK(bench.error(op.log_sum_exp, r.log_sum_exp) <= 1);
 
         op.out = bench.put(r.out, DType::f32);  // so that its rounding is not part of the error
         const AttentionBackward backward{op, bench.put(r.d_out), bench.put(Matrix(r.queries.rows, r.queries.cols)),
                                          bench.put(Matrix(r.keys.rows, r.keys.cols))};
         bench.run(backward);
-        CHECK(bench.error(backward.d_queries, r.d_queries, slack_for(bench, 1e-5)) <= 1);
-        CHECK(bench.error(backward.d_keys, r.d_keys, slack_for(bench, 1e-5)) <= 1);
+        CHECK(bench.error(backward.d_queries, r.d_queries, slack_for(bench, r.shape, 1e-5)) <= 1);
+        CHECK(bench.error(backward.d_keys, r.d_keys, slack_for(bench, r.shape, 1e-5)) <= 1);
       }
     }
   });
@@ -151,7 +156,7 @@ TEST_CASE("attention over two blocks of keys merges into attention over both", "
       bench.run(op);
     }
     bench.run(MergeAttention{r.shape.head_dim, parts[1].out, parts[1].log_sum_exp, parts[0].out, parts[0].log_sum_exp});
-    CHECK(bench.error(parts[0].out, r.out, slack_for(bench, 5e-6)) <= 1);
+    CHECK(bench.error(parts[0].out, r.out, slack_for(bench, r.shape, 5e-6)) <= 1);
     CHECK(bench.error(parts[0].log_sum_exp, r.log_sum_exp) <= 1);
   });
 }

@@ -65,12 +65,14 @@ TEST_CASE("products of every form, with thin, empty and large shapes", "[kernels
 
 TEST_CASE("products that are cut into blocks", "[kernels]") {
   on_every_backend([](Bench& bench) {
-    if (bench.dtype() != DType::f32) return;    // the other types are widened to it, or left to a library
+    if (bench.dtype() == DType::f16) return;    // which takes the path of f32, once it is packed
     for (const Index n : {48, 80, 104, 160}) {  // the last strip has each width
       check_product(bench, 151, 300, n, {}, true);
       check_product(bench, 151, 300, n, {.transpose_b = true, .accumulate = true}, false);
       check_product(bench, 151, 300, n, {.transpose_a = true, .transpose_b = true}, false);
     }
+    bench.set_gap(2);  // so that pairs of bf16 are read in place
+    check_product(bench, 151, 1100, 70, {.b_is_weight = true}, true);
     check_product(bench, 97, 2100, 272, {.transpose_b = true}, true);   // b is packed in parts
     check_product(bench, 271, 130, 1040, {.transpose_a = true}, true);  // the result is split both ways
     check_product(bench, 97, 2051, 80, {.transpose_a = true}, true);    // the sum has four terms
@@ -83,10 +85,14 @@ TEST_CASE("products on other numbers of threads", "[kernels]") {
   for (const int threads : {1, 3, 6}) {
     INFO(threads << " threads");
     const auto backend = make_cpu_backend(threads);
-    Bench bench(*backend, DType::f32);
-    check_product(bench, 293, 70, 80, {}, true);
-    check_product(bench, 293, 70, 1040, {.transpose_a = true}, true);
-    check_product(bench, 293, 2051, 32, {.transpose_a = true, .accumulate = true}, false);
+    for (const DType dtype : {DType::f32, DType::bf16}) {
+      Bench bench(*backend, dtype);
+      check_product(bench, 293, 70, 80, {}, true);
+      check_product(bench, 293, 70, 400, {.transpose_b = true}, true);  // threads take panels of their own
+      check_product(bench, 293, 70, 1040, {.transpose_a = true}, true);
+      check_product(bench, 293, 2051, 32, {.transpose_a = true, .accumulate = true}, false);
+      check_product(bench, 1, 70, 5, {.transpose_a = true, .accumulate = true}, false);
+    }
   }
 }
 
