@@ -114,7 +114,7 @@ __global__ void merge_attention(const MergeAttention op) {
   const auto queries = static_cast<unsigned>(op.log_sum_exp.cols);
   const unsigned task = static_cast<unsigned>(own_row()) / queries;
   const unsigned query = static_cast<unsigned>(own_row()) % queries;
-  if (task >= op.log_sum_exp.rows) return;
+  if (own_row() >= op.log_sum_exp.rows * op.log_sum_exp.cols) return;
   float& log_sum_exp = op.log_sum_exp.row(task)[query];
   const MergedScores merged = merge_scores(log_sum_exp, op.more_log_sum_exp.row(task)[query]);
   __syncwarp();

@@ -115,8 +115,8 @@ __global__ void __launch_bounds__(kBlock, std::is_same_v<T, Any> ? 1 : 3) layer_
   const Index col = (blockIdx.x / teams.blocks * kBlock + threadIdx.x % width) * Index{8};
   Octet d_gain{};
   Octet d_bias{};
-  for (unsigned first = block * teams.count, turn = 0; first < op.dy.rows;
-       first += teams.blocks * teams.count, ++turn) {
+  const auto rows = static_cast<unsigned>(op.dy.rows);
+  for (unsigned first = block * teams.count, turn = 0; first < rows; first += teams.blocks * teams.count, ++turn) {
     const Index row = first + team;
     const Octet dy = load8<T>(op.dy, row, col);
     const Octet unit = load8<T>(op.unit, row, col);

@@ -79,7 +79,7 @@ void Queue::prefetch(const void* from, Index bytes) {
 }
 
 // A copy within the GPU is quick, and lets one recorded graph read every batch.
-void Queue::take_prefetched(std::byte* to, Index bytes) {
+void Queue::take_prefetched(std::byte* to, Index bytes) const {
   check(cudaStreamWaitEvent(stream(), prefetch_.arrived.get(), 0), "wait for an event");
   check(cudaMemcpyAsync(to, prefetch_.on_device.get(), bytes, cudaMemcpyDeviceToDevice, stream()), "copy on the GPU");
   check(cudaEventRecord(prefetch_.taken.get(), stream()), "record an event");

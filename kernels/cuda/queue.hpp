@@ -29,7 +29,7 @@ class Queue {
   int fork(const std::function<void(cudaStream_t)>& enqueue);
   void join(int ticket);
   void prefetch(const void* from, Index bytes);
-  void take_prefetched(std::byte* to, Index bytes);
+  void take_prefetched(std::byte* to, Index bytes) const;
   void while_waiting(std::weak_ptr<CudaBackend::Check> check) { checks_.push_back(std::move(check)); }
 
   // What `work` puts on the streams for operations and traffic, without running it.

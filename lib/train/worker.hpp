@@ -90,7 +90,7 @@ class Worker {
   Inputs inputs_;
   Tensor batch_images_;
   CudaBackend* gpu_ = nullptr;
-  std::pair<const std::uint8_t*, Index> prefetched_{};  // the batch's images on the host, and its number
+  std::pair<const std::uint8_t*, Index> prefetched_;  // the batch's images on the host, and its number
   Storage data_sets_;
   std::vector<Tape> tapes_;
   std::vector<Stash> stashes_;

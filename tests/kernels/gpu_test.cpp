@@ -150,7 +150,7 @@ Results attend(Bench& bench, const AttentionShape& shape, float probability) {
 // cuDNN then takes samples or heads in runs, whose statistics are not all aligned. Batched matmuls take some heads,
 // or some queries of one.
 TEST_CASE("attention in pieces that fit a small workspace", "[.][gpu]") {
-  const AttentionShape shape{{1, 4}, {2, 5}, {0, 21}, {0, 21}, 6, 21, 16};
+  const AttentionShape shape{{1, 4}, {1, 6}, {0, 21}, {0, 21}, 6, 21, 16};
   for (const auto& [kib, probability] : {std::pair{512, 0.0F}, {128, 0.0F}, {32, 0.25F}, {8, 0.25F}}) {
     INFO(kib << " KiB");
     const auto work = [&, dropout = probability](Bench& bench) { return attend(bench, shape, dropout); };
