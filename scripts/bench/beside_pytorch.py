@@ -19,15 +19,14 @@ VARIANTS = ["eager", "compiled", "graphs"]
 SKIPPED = 77  # the exit status without PyTorch
 
 
-def ours(model: str, batch: int, options: argparse.Namespace) -> float:
+def ours(model: str, batch: int, options: argparse.Namespace, routes: list[str]) -> float:
+    """Adds the run's lines on its device and routes to `routes`."""
     settings = [f"model={model}", f"device={options.device}", f"precision={options.precision}"]
     settings += [f"train={{batch_size: {batch}, max_steps: {options.steps}}}", "optimizer.lr=1e-4"]
     if json.loads(model)["image_size"] != 32:
         settings.append("data.source=generated")
     run = train(settings, timeout=options.timeout)
-    print(
-        *(line for line in run.output.splitlines() if line.startswith(("device ", "route "))), sep="\n", file=sys.stderr
-    )
+    routes += (line for line in run.output.splitlines() if line.startswith(("device ", "route ")))
     return batch / run.seconds
 
 
@@ -58,11 +57,12 @@ def main() -> int:
     )
     own = float("nan")
     failures = 0
+    routes: list[str] = []
     has_pytorch = importlib.util.find_spec("torch") is not None
     for variant in [None, *options.variants] if has_pytorch else [None]:
         name = f"PyTorch, {variant}" if variant else "vit_train"
         try:
-            rate = pytorch(model, batch, variant, options) if variant else (own := ours(model, batch, options))
+            rate = pytorch(model, batch, variant, options) if variant else (own := ours(model, batch, options, routes))
             print(f"| {name} | {rate:,.1f} | {own / rate:.2f} |", flush=True)
         except subprocess.TimeoutExpired:
             failures += 1
@@ -70,6 +70,7 @@ def main() -> int:
         except subprocess.CalledProcessError as error:
             failures += 1
             print(f"| {name} | failed: {' '.join(error.stderr.strip().splitlines()[-3:])} | |", flush=True)
+    print(*routes, sep="\n", file=sys.stderr)
     if not has_pytorch:
         print(f"{sys.executable} has no PyTorch to compare with", file=sys.stderr)
     return 1 if failures else 0 if has_pytorch else SKIPPED
