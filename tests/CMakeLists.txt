@@ -30,6 +30,7 @@ foreach(ranks 8 12 27)
   vit_test(layouts_${ranks} COMMAND ${MPIEXEC_EXECUTABLE} --oversubscribe -np ${ranks}
            $<TARGET_FILE:vit_tests> "[${ranks} ranks]" --order decl)
 endforeach()
+vit_test(collectives COMMAND ${MPIEXEC_EXECUTABLE} --oversubscribe -np 16 $<TARGET_FILE:vit_tests> "[16 ranks]" --order decl)
 vit_test(plan_bytes COMMAND ${MPIEXEC_EXECUTABLE} --oversubscribe -np 8 $<TARGET_FILE:vit_tests> "[PMPI]")
 
 file(GLOB modules CONFIGURE_DEPENDS cli/test_*.py)

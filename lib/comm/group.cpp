@@ -2,24 +2,13 @@
 
 #include <utility>
 
+#include "lib/comm/rounds.hpp"
+
 namespace vit {
 
 const char* Collective::name() const {
   return std::array{"all_reduce", "all_gather", "reduce_scatter", "broadcast", "reduce"}.at(
       static_cast<std::size_t>(kind));
-}
-
-Index Collective::ring_bytes(int members, int member) const {
-  const int next = (member + 1) % members;
-  const Index row_bytes = data.cols * size_of(data.dtype);
-  switch (kind) {
-    case Kind::all_reduce: return 2 * data.bytes() * (members - 1) / members;
-    case Kind::all_gather: return data.bytes() - piece(members, next).size() * row_bytes;
-    case Kind::reduce_scatter: return data.bytes() - piece(members, member).size() * row_bytes;
-    case Kind::broadcast: return next == root ? 0 : data.bytes();
-    case Kind::reduce: return member == root ? 0 : data.bytes();
-  }
-  return 0;
 }
 
 void Pending::wait() {
@@ -28,10 +17,15 @@ void Pending::wait() {
   std::exchange(transport_, nullptr)->wait(ticket_);
 }
 
+void Pending::wait_for_receives() {
+  const Awaiting awaiting(call_);
+  if (transport_ != nullptr && !transport_->wait_for_receives(ticket_)) wait();
+}
+
 Pending Group::start(const Collective& collective) {
   assert(collective.data.dense() || size_ == 1);
   if (size_ == 1 || collective.data.size() == 0) return {};
-  bytes_sent_ += collective.ring_bytes(size_, index_);
+  bytes_sent_ += sent_bytes(collective, size_, index_);
   if (transport_ == nullptr) return {};
   const Call call = ledger_ ? ledger_->note_collective(collective.name()) : Call{};
   return {*transport_, transport_->start(collective), call};

@@ -9,7 +9,8 @@
 
 namespace vit {
 
-// Every collective works in place, on a dense tensor that has the same shape on all members. Sums need f32 or f64.
+// Every collective works in place, on a dense tensor that has the same shape on all members. Sums of 16-bit floats
+// are added in f32 and rounded whenever they travel. An all_reduce leaves the same bits on every member.
 struct Collective {
   enum class Kind : std::uint8_t { all_reduce, all_gather, reduce_scatter, broadcast, reduce };
 
@@ -19,13 +20,14 @@ struct Collective {
   int root = 0;    // broadcast and reduce
 
   Range piece(int members, int member) const {
+    if (kind == Kind::broadcast || kind == Kind::reduce)
+      return {member > root ? data.rows : 0, member < root ? 0 : data.rows};
     return Range{0, unit > 0 ? data.rows / unit : 0}.share(members, member).scaled(unit);
   }
 
+  bool sums() const { return kind != Kind::all_gather && kind != Kind::broadcast; }
+  bool gathers() const { return kind != Kind::reduce_scatter && kind != Kind::reduce; }
   const char* name() const;
-
-  // What a member sends when the data travels around a ring.
-  Index ring_bytes(int members, int member) const;
 };
 
 inline Collective all_reduce(Tensor data) { return {Collective::Kind::all_reduce, data}; }
@@ -55,6 +57,9 @@ class Transport {
   virtual int start(std::span<const Message> messages) = 0;
   virtual void wait(int ticket) = 0;
 
+  // Waits for an exchange's receives alone, and leaves the ticket open. Returns false at once if the library cannot.
+  virtual bool wait_for_receives(int /*ticket*/) { return false; }
+
   // Called between operations, for a library whose traffic moves only while it is being called.
   virtual void advance() {}
 };
@@ -66,6 +71,7 @@ class [[nodiscard]] Pending {
   Pending(Transport& transport, int ticket, Call call) : transport_(&transport), ticket_(ticket), call_(call) {}
 
   void wait();
+  void wait_for_receives();  // of an exchange, whose sends may travel on until `wait`
 
  private:
   Transport* transport_ = nullptr;
@@ -74,6 +80,7 @@ class [[nodiscard]] Pending {
 };
 
 // The ranks along some mesh axes, numbered by coordinate. All of them must issue its collectives in one order.
+// Any number may be under way, and each member may wait for them in an order of its own.
 class Group {
  public:
   // Without a transport it only counts, which serves a group of one and a rehearsal.

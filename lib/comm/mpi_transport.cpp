@@ -5,6 +5,8 @@
 #include <deque>
 #include <functional>
 #include <limits>
+#include <list>
+#include <optional>
 #include <stdexcept>
 #include <string>
 #include <thread>
@@ -16,21 +18,15 @@
 namespace vit {
 namespace {
 
-// In bytes. Smaller pieces cost more in latency than a tree does, and the largest bounds the buffer that sums need.
-constexpr Index kLeastRingPiece = Index{32} << 10U;
-constexpr Index kMostRingPiece = Index{2} << 20U;
-constexpr int kRoundTags = 32000;  // MPI promises 32,767 tags
+// Of a group. While one chunk waits for its slowest member, the others keep the link busy. With many more, an early
+// collective's second round would queue behind the first rounds of all later ones.
+constexpr Index kChunksAtOnce = 3;
 
-MPI_Datatype mpi_type(DType dtype) {
-  switch (dtype) {
-    case DType::u8: return MPI_UINT8_T;
-    case DType::bf16:
-    case DType::f16: return MPI_UINT16_T;  // only ever moved
-    case DType::f32: return MPI_FLOAT;
-    case DType::f64: return MPI_DOUBLE;
-  }
-  return MPI_DATATYPE_NULL;
-}
+// Over TCP, Open MPI sends up to 64 KiB at once. For a longer message it first waits for the receiver's answer, which
+// queues behind all that the receiver is sending.
+constexpr Index kEagerBytes = Index{60} << 10U;
+
+constexpr int kRoundTags = 32000;  // MPI promises 32,767 tags
 
 bool spans_hosts(MPI_Comm comm) {
   std::string name(MPI_MAX_PROCESSOR_NAME, ' ');
@@ -44,11 +40,11 @@ bool spans_hosts(MPI_Comm comm) {
 
 class MpiTransport final : public Transport {
  public:
-  MpiTransport(MPI_Comm comm, Index chunk) : comm_(comm), chunk_(chunk) {
+  MpiTransport(MPI_Comm comm, Index chunk) : comm_(comm), chunk_(chunk), spans_hosts_(spans_hosts(comm)) {
     MPI_Comm_size(comm, &size_);
     MPI_Comm_rank(comm, &rank_);
     all_.push_back(this);
-    if (spans_hosts(comm)) mover_ = std::jthread([this](const std::stop_token& stop) { keep_moving(stop); });
+    if (spans_hosts_) mover_ = std::jthread([this](const std::stop_token& stop) { keep_moving(stop); });
   }
 
   // After a failure the other members may never come, and the job is about to be aborted.
@@ -62,172 +58,152 @@ class MpiTransport final : public Transport {
   int start(const Collective& collective) override {
     const std::scoped_lock lock(mpi_mutex());
     const int ticket = open();
-    Flight& flight = flights_[ticket];
-    const Tensor& data = collective.data;
-    const bool tree_is_faster = size_ > 3 && data.bytes() < size_ * kLeastRingPiece;  // below 4, it saves no turn
-    if (collective.kind == Collective::Kind::all_gather) {
-      start_all_gather(collective, flight);
-    } else if (collective.kind == Collective::Kind::broadcast) {
-      start_broadcast(data, collective.root, flight);
-    } else if (collective.kind == Collective::Kind::all_reduce && tree_is_faster) {
-      for_chunks(data, [&](void* first, int count, MPI_Datatype type) {
-        MPI_Iallreduce(MPI_IN_PLACE, first, count, type, MPI_SUM, comm_, flight.add());
-      });
-    } else {
-      plan_rounds(collective, size_, rank_, std::min(chunk_, kMostRingPiece / size_of(data.dtype)), flight.rounds);
-      flight.tag = kFirstRoundTag + static_cast<int>(sums_++ % kRoundTags);  // so that sums under way do not mix
-      advance(flight);
-    }
+    if (const Index chunks = Chunk::count(collective, size_)) queue_.push_back({ticket, collective, {0, chunks}});
+    advance();
     return ticket;
   }
 
   int start(std::span<const Message> messages) override {
     const std::scoped_lock lock(mpi_mutex());
-    const int ticket = open();
-    for (const Message& message : messages) {
-      for_chunks(message.data, [&](void* first, int count, MPI_Datatype type) {
-        if (message.direction == Message::Direction::send) {
-          MPI_Isend(first, count, type, message.peer, kExchangeTag, comm_, flights_[ticket].add());
-        } else {
-          MPI_Irecv(first, count, type, message.peer, kExchangeTag, comm_, flights_[ticket].add());
-        }
-      });
-    }
-    return ticket;
+    Exchange& exchange = exchanges_.emplace_back(Exchange{open()});
+    for (const Message& message : messages)
+      post(message, kExchangeTag, message.direction == Message::Direction::send ? exchange.sends : exchange.receives);
+    return exchange.ticket;
   }
 
-  // Other ranks may need this one's next round of any sum, in any group, before they can get to this one.
   void wait(int ticket) override {
-    const std::scoped_lock lock(mpi_mutex());
-    Flight& flight = flights_[ticket];
-    for (Vigil vigil; flight.moving(); vigil.tick()) {
-      for (MpiTransport* transport : all_) transport->advance();
-    }
-    flight.rounds.clear();
-    flight.started = 0;
-    flight.counts.clear();
-    flight.offsets.clear();
-    free_.push_back(ticket);
+    const auto has_it = [ticket](const auto& entry) { return entry.ticket == ticket; };
+    advance_while([&] { return any(queue_, has_it) || any(flights_, has_it) || any(exchanges_, has_it); });
   }
 
+  bool wait_for_receives(int ticket) override {
+    const auto receives = [ticket](const Exchange& entry) { return entry.ticket == ticket && !entry.receives.empty(); };
+    advance_while([&] { return any(exchanges_, receives); });
+    return true;
+  }
+
+  // All members start chunks in one order, so the oldest is under way everywhere, and the limit cannot deadlock.
   void advance() override {
     const std::scoped_lock lock(mpi_mutex());
-    for (Flight& flight : flights_) advance(flight);
+    exchanges_.remove_if(
+        [](Exchange& exchange) { return have_ended(exchange.receives) && have_ended(exchange.sends); });
+    flights_.remove_if([this](Flight& flight) { return !move_on(flight); });
+    while (!queue_.empty() && std::ssize(flights_) < kChunksAtOnce) {
+      if (!move_on(take_off())) flights_.pop_back();
+    }
   }
 
  private:
-  // What MPI may read until the wait. Flights are reused, with their vectors' memory.
-  struct Flight {
-    std::vector<MPI_Request> requests;
-    std::vector<int> counts;
-    std::vector<int> offsets;
-    std::vector<Round> rounds;
-    std::size_t started = 0;  // of the rounds
-    int tag = 0;
-    std::vector<std::byte> addend;
+  using Requests = std::vector<MPI_Request>;
 
-    MPI_Request* add() { return &requests.emplace_back(); }
-    bool moving() const { return !requests.empty() || started < rounds.size(); }
+  struct Queued {
+    int ticket;
+    Collective collective;
+    Range chunks;  // that have not started
   };
+
+  // A chunk under way.
+  struct Flight {
+    int ticket;
+    int tag;  // so that chunks do not mix
+    std::vector<std::byte> buffer;
+    std::optional<Chunk> chunk;
+    Requests requests;
+  };
+
+  struct Exchange {
+    int ticket;
+    Requests receives;
+    Requests sends;
+  };
+
+  static bool any(const auto& entries, const auto& test) { return std::any_of(entries.begin(), entries.end(), test); }
+
+  static bool have_ended(Requests& requests) {
+    int done = 1;
+    if (!requests.empty()) MPI_Testall(mpi_count(std::ssize(requests)), requests.data(), &done, MPI_STATUSES_IGNORE);
+    if (done != 0) requests.clear();
+    return done != 0;
+  }
+
+  // Other ranks may need this one's next round, in any group, before they can get to what this one waits for.
+  static void advance_while(const auto& is_under_way) {
+    const std::scoped_lock lock(mpi_mutex());
+    for (Vigil vigil; is_under_way(); vigil.tick()) {
+      for (MpiTransport* transport : all_) transport->advance();
+    }
+  }
 
   // A network is idle unless MPI is called many times during an operation. Within a host, moving data takes the same
   // cores as computing, so a thread would gain nothing.
   void keep_moving(const std::stop_token& stop) {
-    const auto has_work = [this] {
-      return std::any_of(flights_.begin(), flights_.end(), std::mem_fn(&Flight::moving));
-    };
+    const auto has_work = [this] { return !flights_.empty() || !exchanges_.empty(); };
     for (; !stop.stop_requested(); std::this_thread::sleep_for(std::chrono::microseconds(200))) {
       std::unique_lock lock(mpi_mutex());
       if (opened_.wait(lock, stop, has_work)) advance();
     }
   }
 
-  void advance(Flight& flight) const {
-    while (flight.moving()) {
-      int done = 0;
-      MPI_Testall(mpi_count(std::ssize(flight.requests)), flight.requests.data(), &done, MPI_STATUSES_IGNORE);
-      if (done == 0) return;
-      flight.requests.clear();
-      if (flight.started > 0 && flight.rounds[flight.started - 1].adds) {
-        const Tensor& sum = flight.rounds[flight.started - 1].arriving;
-        if (sum.cols > 0)
-          MPI_Reduce_local(flight.addend.data(), sum.data, mpi_count(sum.cols), mpi_type(sum.dtype), MPI_SUM);
-      }
-      if (flight.started < flight.rounds.size()) {
-        start_round(flight.rounds[flight.started++], flight);
-      } else if (!flight.addend.empty()) {
-        spare_addends_.push_back(std::exchange(flight.addend, {}));  // its wait may be a whole backward away
-      }
-    }
-  }
-
-  void start_round(const Round& round, Flight& flight) const {
-    const auto& [to, leaving, from, arriving, adds] = round;
-    if (adds && flight.addend.empty() && !spare_addends_.empty()) {
-      flight.addend = std::move(spare_addends_.back());
-      spare_addends_.pop_back();
-    }
-    if (adds && std::ssize(flight.addend) < arriving.bytes()) flight.addend.resize(arriving.bytes());
-    if (leaving.cols > 0)
-      MPI_Isend(leaving.data, mpi_count(leaving.cols), mpi_type(leaving.dtype), to, flight.tag, comm_, flight.add());
-    if (arriving.cols > 0) {
-      MPI_Irecv(adds ? flight.addend.data() : arriving.data, mpi_count(arriving.cols), mpi_type(arriving.dtype), from,
-                flight.tag, comm_, flight.add());
-    }
-  }
-
   int open() {
-    if (mover_.joinable()) opened_.notify_one();
-    if (free_.empty()) {
-      free_.push_back(static_cast<int>(flights_.size()));
-      flights_.emplace_back();
-    }
-    const int ticket = free_.back();
-    free_.pop_back();
-    return ticket;
+    if (spans_hosts_) opened_.notify_one();
+    return static_cast<int>(tickets_++ % std::numeric_limits<int>::max());
   }
 
-  template <class Visit>
-  void for_chunks(const Tensor& data, const Visit& visit) const {
-    in_chunks(data.size(), chunk_, [&](Range range) {
-      visit(data.data + range.begin * size_of(data.dtype), mpi_count(range.size()), mpi_type(data.dtype));
+  Flight& take_off() {
+    Queued& next = queue_.front();
+    Flight& flight = flights_.emplace_back();
+    flight.ticket = next.ticket;
+    flight.tag = kFirstRoundTag + static_cast<int>(chunks_++ % kRoundTags);
+    if (!spare_buffers_.empty()) {
+      flight.buffer = std::move(spare_buffers_.back());
+      spare_buffers_.pop_back();
+    }
+    flight.chunk.emplace(next.collective, size_, rank_, next.chunks.begin++, flight.buffer);
+    if (next.chunks.empty()) queue_.pop_front();
+    return flight;
+  }
+
+  // Returns whether the chunk is still under way.
+  bool move_on(Flight& flight) {
+    while (have_ended(flight.requests)) {
+      if (!flight.chunk->next_round(messages_)) {
+        spare_buffers_.push_back(std::move(flight.buffer));
+        return false;
+      }
+      for (const Message& message : messages_) post(message, flight.tag, flight.requests);
+    }
+    return true;
+  }
+
+  void post(const Message& message, int tag, Requests& requests) const {
+    const Index element = size_of(message.data.dtype);
+    const Index most = std::min(chunk_, (spans_hosts_ ? kEagerBytes : std::numeric_limits<int>::max()) / element);
+    in_chunks(message.data.size(), most, [&](Range range) {
+      std::byte* first = message.data.data + range.begin * element;
+      const int bytes = mpi_count(range.size() * element);
+      if (message.direction == Message::Direction::send) {
+        MPI_Isend(first, bytes, MPI_BYTE, message.peer, tag, comm_, &requests.emplace_back());
+      } else {
+        MPI_Irecv(first, bytes, MPI_BYTE, message.peer, tag, comm_, &requests.emplace_back());
+      }
     });
-  }
-
-  void start_broadcast(const Tensor& data, int root, Flight& flight) {
-    for_chunks(data, [&](void* first, int count, MPI_Datatype type) {
-      MPI_Ibcast(first, count, type, root, comm_, flight.add());
-    });
-  }
-
-  void start_all_gather(const Collective& collective, Flight& flight) {
-    const Tensor& data = collective.data;
-    if (data.size() > chunk_) {  // offsets are ints too
-      for (int member = 0; member < size_; ++member)
-        start_broadcast(data.row_range(collective.piece(size_, member)), member, flight);
-      return;
-    }
-    for (int member = 0; member < size_; ++member) {
-      const Range piece = collective.piece(size_, member).scaled(data.cols);
-      flight.counts.push_back(mpi_count(piece.size()));
-      flight.offsets.push_back(mpi_count(piece.begin));
-    }
-    MPI_Datatype type = mpi_type(data.dtype);
-    MPI_Iallgatherv(MPI_IN_PLACE, 0, type, data.data, flight.counts.data(), flight.offsets.data(), type, comm_,
-                    flight.add());
   }
 
   // Of this process.
   inline static std::vector<MpiTransport*> all_;
-  inline static std::vector<std::vector<std::byte>> spare_addends_;
+  inline static std::vector<std::vector<std::byte>> spare_buffers_;
 
   MPI_Comm comm_;
   Index chunk_;
+  bool spans_hosts_;
   int size_ = 0;
   int rank_ = 0;
-  std::deque<Flight> flights_;
-  std::vector<int> free_;
-  Index sums_ = 0;
+  Index tickets_ = 0;
+  Index chunks_ = 0;
+  std::deque<Queued> queue_;
+  std::list<Flight> flights_;  // oldest first
+  std::list<Exchange> exchanges_;
+  std::vector<Message> messages_;
   std::condition_variable_any opened_;
   std::jthread mover_;  // for a group that spans hosts
 };

@@ -17,8 +17,8 @@ void check(ncclResult_t result) {
 ncclDataType_t type_of(const Tensor& tensor) {
   switch (tensor.dtype) {
     case DType::u8: return ncclUint8;
-    case DType::bf16:
-    case DType::f16: return ncclFloat16;  // only ever moved
+    case DType::bf16: return ncclBfloat16;
+    case DType::f16: return ncclFloat16;
     case DType::f32: return ncclFloat32;
     case DType::f64: return ncclFloat64;
   }
@@ -31,7 +31,8 @@ class NcclTransport final : public Transport {
       : backend_(backend), size_(size), index_(index) {
     ncclUniqueId id{};
     if (index == 0) check(ncclGetUniqueId(&id));
-    host.wait(host.start(broadcast({reinterpret_cast<std::byte*>(&id), DType::u8, 1, sizeof id}, 0)));
+    const Tensor row{reinterpret_cast<std::byte*>(&id), DType::u8, 1, sizeof id};
+    host.wait(host.start(all_gather(row, 1)));  // the one row is the first member's piece
     check(ncclCommInitRank(&comm_, size, id, index));
     backend.while_waiting(check_peers_);
   }
@@ -75,27 +76,22 @@ class NcclTransport final : public Transport {
   }
 
   void enqueue(const Collective& collective, cudaStream_t stream) const {
-    using enum Collective::Kind;
     const Tensor& all = collective.data;
     const ncclDataType_t type = type_of(all);
-    const auto piece = [&](int member) { return all.row_range(collective.piece(size_, member)); };
-    const Tensor own = piece(index_);
-    switch (collective.kind) {
-      case all_reduce: return check(ncclAllReduce(all.data, all.data, all.size(), type, ncclSum, comm_, stream));
-      case broadcast: return check(ncclBroadcast(all.data, all.data, all.size(), type, collective.root, comm_, stream));
-      case reduce:
-        return check(ncclReduce(all.data, all.data, all.size(), type, ncclSum, collective.root, comm_, stream));
-      case all_gather:
-      case reduce_scatter: break;
-    }
-    const bool gathers = collective.kind == all_gather;
-    if (piece(0).rows == piece(size_ - 1).rows) {
+    if (collective.kind == Collective::Kind::all_reduce)
+      return check(ncclAllReduce(all.data, all.data, all.size(), type, ncclSum, comm_, stream));
+    const bool gathers = collective.gathers();
+    if (const Tensor own = all.row_range(collective.piece(size_, index_));
+        collective.piece(size_, 0).size() * size_ == all.rows) {
       return check(gathers ? ncclAllGather(own.data, all.data, own.size(), type, comm_, stream)
                            : ncclReduceScatter(all.data, own.data, own.size(), type, ncclSum, comm_, stream));
     }
     // NCCL's own take equal pieces only.
     for (int member = 0; member < size_; ++member) {
-      if (piece(member).size() > 0) enqueue({gathers ? broadcast : reduce, piece(member), 1, member}, stream);
+      const Tensor piece = all.row_range(collective.piece(size_, member));
+      if (piece.size() == 0) continue;
+      check(gathers ? ncclBroadcast(piece.data, piece.data, piece.size(), type, member, comm_, stream)
+                    : ncclReduce(piece.data, piece.data, piece.size(), type, ncclSum, member, comm_, stream));
     }
   }
 

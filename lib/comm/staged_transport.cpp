@@ -1,6 +1,7 @@
 #include "lib/comm/staged_transport.hpp"
 
 #include <map>
+#include <utility>
 #include <vector>
 
 namespace vit {
@@ -12,21 +13,11 @@ class StagedTransport final : public Transport {
       : backend_(backend), host_(std::move(host)), size_(size), index_(index) {}
 
   int start(const Collective& collective) override {
-    using enum Collective::Kind;
     const Range all{0, collective.data.rows};
     const Range own = collective.piece(size_, index_);
-    const Range at_root = collective.root == index_ ? all : Range{};
-    const Collective::Kind kind = collective.kind;
     Flight flight;
     Collective staged = collective;
-    staged.data = stage(collective.data,
-                        kind == all_gather  ? own
-                        : kind == broadcast ? at_root
-                                            : all,
-                        kind == reduce_scatter ? own
-                        : kind == reduce       ? at_root
-                                               : all,
-                        flight);
+    staged.data = stage(collective.data, collective.sums() ? all : own, collective.gathers() ? all : own, flight);
     return keep(host_->start(staged), std::move(flight));
   }
 
@@ -42,8 +33,14 @@ class StagedTransport final : public Transport {
 
   void wait(int ticket) override {
     host_->wait(ticket);
-    for (const Upload& arrival : flights_.at(ticket).arrivals) backend_.run(arrival);
+    upload_arrivals(ticket);
     flights_.erase(ticket);
+  }
+
+  bool wait_for_receives(int ticket) override {
+    if (!host_->wait_for_receives(ticket)) return false;
+    upload_arrivals(ticket);
+    return true;
   }
 
   void advance() override { host_->advance(); }
@@ -60,6 +57,10 @@ class StagedTransport final : public Transport {
     backend_.run(Download{tensor.row_range(leaving), twin.row_range(leaving).data});
     flight.arrivals.push_back({twin.row_range(arriving).data, tensor.row_range(arriving)});
     return twin;
+  }
+
+  void upload_arrivals(int ticket) {
+    for (const Upload& arrival : std::exchange(flights_.at(ticket).arrivals, {})) backend_.run(arrival);
   }
 
   int keep(int ticket, Flight flight) {

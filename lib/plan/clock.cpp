@@ -4,6 +4,7 @@
 
 #include "kernels/cpu/onednn_matmul.hpp"
 #include "kernels/work.hpp"
+#include "lib/comm/rounds.hpp"
 
 namespace vit {
 namespace {
@@ -61,20 +62,8 @@ class Clock::PricedTransport final : public Transport {
     hosts_ = static_cast<double>(std::max<Index>(2, ceil_div(std::ssize(ranks), near)));
   }
 
-  // A ring leaves each host once, and there it has the network shares of all its members on that host.
   int start(const Collective& collective) override {
-    using enum Collective::Kind;
-    const auto members = static_cast<double>(ranks_.size());
-    const double near = machine_.within_host.latency_us * 1e-6;
-    const double far = machine_.between_hosts.latency_us * 1e-6;
-    const double ring = (members - hosts_) * near + (hosts_ - 1) * far;
-    const double tree = std::log2(members / hosts_) * near + std::log2(hosts_) * far;
-    double rate = machine_.within_host.gb_per_second;
-    if (hosts_ > 1) rate = std::min(rate, machine_.between_hosts.gb_per_second * members / hosts_);
-    const double whole = static_cast<double>(collective.data.bytes()) / (rate * 1e9);
-    const double round = ring + whole * (members - 1) / members;
-    if (collective.kind == all_gather || collective.kind == reduce_scatter) return send(round, hosts_ > 1);
-    return send(collective.kind == all_reduce ? 2 * std::min(round, tree + whole) : tree + whole, hosts_ > 1);
+    return send(machine_.device == Device::cpu ? in_teams(collective) : in_ring(collective), hosts_ > 1);
   }
 
   int start(std::span<const Message> messages) override {
@@ -90,7 +79,7 @@ class Clock::PricedTransport final : public Transport {
       latency = std::max(latency, link.latency_us * 1e-6);
       crosses = crosses || !near;
     }
-    return messages.empty() ? kArrived : send(latency + std::max(seconds[0], seconds[1]), crosses);
+    return messages.empty() ? kArrived : send({std::max(seconds[0], seconds[1]), latency}, crosses);
   }
 
   void wait(int ticket) override {
@@ -100,18 +89,62 @@ class Clock::PricedTransport final : public Transport {
  private:
   static constexpr int kArrived = -1;
 
+  struct Seconds {
+    double busy = 0;  // for the link
+    double latency = 0;
+
+    double all() const { return busy + latency; }
+  };
+
   bool is_near(int rank) const { return rank / machine_.ranks_per_host == host_; }
 
-  // Within a host, a CPU moves data with the cores that would compute.
-  int send(double seconds, bool crosses_hosts) {
+  // MPI's rounds. Members on one host are taken to be neighbours in the group.
+  Seconds in_teams(const Collective& collective) const {
+    const double passes = collective.kind == Collective::Kind::all_reduce ? 2 : 1;
+    const auto members = static_cast<int>(ranks_.size());
+    const double piece =
+        passes * static_cast<double>(longest_piece(collective, members) * size_of(collective.data.dtype));
+    Seconds seconds;
+    for (int stride = 1, size = 1; stride < members; stride *= size) {
+      size = team_size(members / stride);
+      const double near = std::clamp<double>(members / hosts_ / stride, 1, size);  // with this member
+      const double gigabytes = 1e-9 * piece * members / stride / size;             // for each teammate
+      seconds.busy += gigabytes * ((near - 1) / machine_.within_host.gb_per_second +
+                                   (size - near) / machine_.between_hosts.gb_per_second);
+      seconds.latency += passes * 1e-6 * (near < size ? machine_.between_hosts : machine_.within_host).latency_us;
+    }
+    return seconds;
+  }
+
+  // NCCL's ring leaves each host once, and there it has the network shares of all its members on that host. An
+  // all-reduce takes a tree if that is faster.
+  Seconds in_ring(const Collective& collective) const {
+    const auto members = static_cast<double>(ranks_.size());
+    const double near = machine_.within_host.latency_us * 1e-6;
+    const double far = machine_.between_hosts.latency_us * 1e-6;
+    double rate = machine_.within_host.gb_per_second;
+    if (hosts_ > 1) rate = std::min(rate, machine_.between_hosts.gb_per_second * members / hosts_);
+    const double whole = static_cast<double>(collective.data.bytes()) / (rate * 1e9);
+    const Seconds ring{whole * (members - 1) / members, (members - hosts_) * near + (hosts_ - 1) * far};
+    if (collective.kind != Collective::Kind::all_reduce) return ring;
+    const Seconds tree{whole, std::log2(members / hosts_) * near + std::log2(hosts_) * far};
+    const Seconds& faster = tree.all() < ring.all() ? tree : ring;
+    return {2 * faster.busy, 2 * faster.latency};
+  }
+
+  // Within a host, a CPU moves data with the cores that would compute. Between hosts, MPI fills one transfer's latency
+  // with the next, while NCCL's share a stream.
+  int send(const Seconds& seconds, bool crosses_hosts) {
     ++clock_.calls_;
     ++clock_.spent_.messages;
-    if (machine_.device == Device::cpu && !crosses_hosts) {
-      stall(seconds);
+    const bool on_cpu = machine_.device == Device::cpu;
+    if (on_cpu && !crosses_hosts) {
+      stall(seconds.all());
       return kArrived;
     }
-    clock_.link_free_ = std::max(clock_.link_free_, clock_.now_) + seconds;
-    arrivals_.push_back(clock_.link_free_);
+    const double start = std::max(clock_.link_free_, clock_.now_);
+    clock_.link_free_ = start + (on_cpu ? seconds.busy : seconds.all());
+    arrivals_.push_back(start + seconds.all());
     return static_cast<int>(arrivals_.size()) - 1;
   }
 

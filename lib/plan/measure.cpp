@@ -13,6 +13,7 @@
 #include "kernels/cuda/backend.hpp"
 #include "kernels/work.hpp"
 #include "lib/comm/host.hpp"
+#include "lib/comm/rounds.hpp"
 #include "lib/io/error.hpp"
 #include "lib/io/units.hpp"
 #include "lib/plan/price.hpp"
@@ -258,8 +259,9 @@ class Survey {
     };
     const auto members = static_cast<double>(ranks.size());
     const double sent = 2 * static_cast<double>(zeros_.bytes()) * (members - 1) / members;
-    add([sum] { sum(16); },
-        [members, &link](const Probe& probe) { link.latency_us = 1e6 * probe.seconds() / (2 * std::log2(members)); });
+    const double hops =
+        2 * (machine_.device == Device::cpu ? count_levels(static_cast<int>(ranks.size())) : std::log2(members));
+    add([sum] { sum(16); }, [hops, &link](const Probe& probe) { link.latency_us = 1e6 * probe.seconds() / hops; });
     add([sum, this] { sum(zeros_.cols); },
         [sent, &link](const Probe& probe) { link.gb_per_second = 1e-9 * sent / probe.seconds(); });
   }

@@ -3,6 +3,7 @@
 #include <map>
 
 #include "kernels/work.hpp"
+#include "lib/comm/rounds.hpp"
 
 namespace vit {
 namespace {
@@ -41,7 +42,7 @@ class TimedTransport final : public Transport {
   int start(const Collective& collective) override {
     return begin({.kind = Span::Kind::traffic,
                   .name = std::string(collective.name()) + " over " + group_,
-                  .bytes = static_cast<double>(collective.ring_bytes(size_, index_))},
+                  .bytes = static_cast<double>(sent_bytes(collective, size_, index_))},
                  [&] { return inner_->start(collective); });
   }
 
@@ -58,6 +59,13 @@ class TimedTransport final : public Transport {
     const Flight& flight = under_way_.at(ticket);
     recorder_.time(flight.span, [&] { inner_->wait(flight.inner_ticket); });
     under_way_.erase(ticket);
+  }
+
+  bool wait_for_receives(int ticket) override {
+    const Flight& flight = under_way_.at(ticket);
+    bool waited = false;
+    recorder_.time(flight.span, [&] { waited = inner_->wait_for_receives(flight.inner_ticket); });
+    return waited;
   }
 
   // Its time goes to the oldest, which is the likeliest to move.

@@ -1,82 +1,183 @@
+#include <numeric>
+
+#include "kernels/cpu/kernels.hpp"
+#include "lib/comm/rounds.hpp"
+#include "lib/train/equipment.hpp"
+#include "tests/plan/pmpi_shim.hpp"
 #include "tests/support/catch.hpp"
 #include "tests/support/helpers.hpp"
 
 namespace vit::test {
 namespace {
 
-constexpr int kMembers = 3;
-
-Tensor view(std::vector<float>& values, Index cols) {
-  return {reinterpret_cast<std::byte*>(values.data()), DType::f32, std::ssize(values) / cols, cols};
+template <class T>
+Tensor view(std::vector<T>& values, Index cols, DType dtype = DType::f32) {
+  return {reinterpret_cast<std::byte*>(values.data()), dtype, std::ssize(values) / cols, cols};
 }
 
 // Whole numbers, so that sums are exact in any order.
+float value_of(int member, Index i) { return static_cast<float>((i % 997 + 1) * (member * member + 1)); }
+
 std::vector<float> values_of(int member, Index count) {
   std::vector<float> values(count);
-  for (Index i = 0; i < count; ++i) values[i] = static_cast<float>((i % 9973 + 1) << (2 * member));
+  for (Index i = 0; i < count; ++i) values[i] = value_of(member, i);
   return values;
 }
 
-// What element `i` must be after the collective, if it is defined on this member.
-std::optional<float> expected(const Collective& collective, int member, Index i) {
-  const auto from = [&](int source) { return static_cast<float>((i % 9973 + 1) << (2 * source)); };
-  int owner = 0;
-  while (!collective.piece(kMembers, owner).contains(i / collective.data.cols)) ++owner;
-  const std::optional<float> sum = from(0) + from(1) + from(2);
-  switch (collective.kind) {
-    case Collective::Kind::all_reduce: return sum;
-    case Collective::Kind::all_gather: return from(owner);
-    case Collective::Kind::reduce_scatter: return owner == member ? sum : std::nullopt;
-    case Collective::Kind::broadcast: return from(collective.root);
-    case Collective::Kind::reduce: return collective.root == member ? sum : std::nullopt;
-  }
-  return std::nullopt;
+std::vector<int> first_ranks(int count) {
+  std::vector<int> ranks(count);
+  std::iota(ranks.begin(), ranks.end(), 0);
+  return ranks;
 }
 
-void check_collectives(Group& group, Index rows) {
+// How many of the elements that a member must get from a collective on `values_of` are wrong.
+Index count_wrong(const Collective& collective, int members, int member) {
+  Index wrong = 0;
+  for (int owner = 0; owner < members; ++owner) {
+    const Range piece = collective.piece(members, owner).scaled(collective.data.cols);
+    for (Index i = piece.begin; i < piece.end && (collective.gathers() || owner == member); ++i) {
+      float wanted = 0;
+      for (int source = 0; source < members; ++source)
+        wanted += collective.sums() || source == owner ? value_of(source, i) : 0;
+      wrong += collective.data.row(0)[i] == wanted ? 0 : 1;
+    }
+  }
+  return wrong;
+}
+
+void check_collectives(int members, Index rows, Index chunk = World::kChunk) {
   constexpr Index kCols = 5;
-  for (const Collective& kind :
-       {all_reduce({}), all_gather({}, 2), reduce_scatter({}, 2), broadcast({}, 1), reduce({}, 2)}) {
+  if (world().rank() >= members) return;
+  const auto transport = world().connector(chunk)(first_ranks(members));
+  for (Collective collective : {all_reduce({}), all_gather({}, 2), reduce_scatter({}, 2)}) {
+    INFO(collective.name() << " of " << rows << " rows on " << members << " members");
+    Group group(members, world().rank(), transport.get());
     std::vector<float> values = values_of(group.index(), rows * kCols);
-    Collective collective = kind;
     collective.data = view(values, kCols);
+    start_recording_mpi();
     group.run(collective);
-    Index wrong = 0;
-    for (Index i = 0; i < std::ssize(values); ++i)
-      wrong += expected(collective, group.index(), i).value_or(values[i]) == values[i] ? 0 : 1;
-    INFO("kind " << static_cast<int>(kind.kind) << " on " << rows << " rows");
-    CHECK(wrong == 0);
+    CHECK(count_wrong(collective, members, group.index()) == 0);
+    CHECK(recorded_mpi().bytes == group.bytes_sent());
   }
 }
 
-TEST_CASE("collectives are right, whole and in chunks", "[.][8 ranks]") {
+TEST_CASE("collectives are right, and send the bytes that they count", "[.][16 ranks]") {
+  for (const int members : {2, 3, 8, 9, 11, 12, 16}) {
+    check_collectives(members, 2);
+    check_collectives(members, 2 * members);
+    check_collectives(members, 70, 4);
+    world().together([] {});
+  }
+  for (const int members : {2, 3, 10}) check_collectives(members, 250'006);  // five chunks, which differ in length
+  world().together([] {});
+}
+
+TEST_CASE("small collectives on 16 ranks take a ring's bytes, in two rounds each way", "[.][16 ranks]") {
+  const auto transport = world().connector()(first_ranks(16));
+  std::vector<float> values(32);
+  const Tensor data = view(values, 2);
+  for (const auto& [collective, passes] :
+       {std::pair{all_reduce(data), 2}, {all_gather(data, 1), 1}, {reduce_scatter(data, 1), 1}}) {
+    start_recording_mpi();
+    Group(16, world().rank(), transport.get()).run(collective);
+    CHECK(recorded_mpi().bytes == passes * data.bytes() * 15 / 16);
+    CHECK(recorded_mpi().rounds == passes * 2);
+  }
+}
+
+TEST_CASE("a large group has few levels, and a bucket costs each member a ring's bytes", "[comm]") {
+  for (const auto& [members, levels] : {std::pair{1, 0}, {8, 1}, {13, 1}, {26, 2}, {192, 3}, {1000, 4}, {4096, 4}})
+    CHECK(count_levels(members) == levels);
+  const Tensor bucket{nullptr, DType::f32, 1, Index{1} << 20U};
+  for (const int member : {0, 1, 4095}) CHECK(sent_bytes(all_reduce(bucket), 4096, member) == 2 * 4095 * 1024);
+}
+
+TEST_CASE("a group counts each member's own messages", "[comm]") {
+  const Tensor data{nullptr, DType::f32, 8, 5};  // in units of two rows, three members hold 80, 40 and 40 bytes
+  const auto sent = [](const Collective& collective, int member) {
+    Group group(3, member, nullptr);
+    group.run(collective);
+    return group.bytes_sent();
+  };
+  CHECK(sent(all_reduce(data), 2) == 4 * 14 * 4);
+  CHECK(sent(all_gather(data, 2), 0) == 160);
+  CHECK(sent(all_gather(data, 2), 2) == 80);
+  CHECK(sent(reduce_scatter(data, 2), 0) == 80);
+  CHECK(sent(reduce_scatter(data, 2), 1) == 120);
+}
+
+std::vector<std::uint16_t> narrowed(std::vector<float> values, DType dtype) {
+  std::vector<std::uint16_t> halves(values.size());
+  cpu::copy({.from = view(values, std::ssize(values)), .to = view(halves, std::ssize(values), dtype)}, {0, 1});
+  return halves;
+}
+
+TEST_CASE("a team adds 16-bit floats in f32, and rounds once", "[.][16 ranks]") {
+  constexpr int kMembers = 7;
+  constexpr Index kCount = 45;
+  for (const auto& [dtype, large] : {std::pair{DType::bf16, 256.0F}, {DType::f16, 2048.0F}}) {
+    if (world().rank() >= kMembers) break;
+    // In 16 bits, `large` + 1 rounds back to `large`. Each member has that addend for some of the elements.
+    std::vector<float> values(kCount, 1);
+    for (Index i = world().rank(); i < kCount; i += kMembers) values[i] = large;
+    std::vector<std::uint16_t> halves = narrowed(values, dtype);
+    const auto transport = world().connector()(first_ranks(kMembers));
+    Group(kMembers, world().rank(), transport.get()).run(all_reduce(view(halves, 1, dtype)));
+    CHECK(halves == narrowed(std::vector(kCount, large + kMembers - 1), dtype));
+  }
+  world().together([] {});
+}
+
+TEST_CASE("a device's 16-bit sums are right, with even and uneven pieces", "[.][16 ranks]") {
+  constexpr int kMembers = 10;
   if (world().rank() < kMembers) {
-    for (const auto& [rows, chunk] : {std::pair<Index, Index>{14, 4}, {2, 1}, {4000, 999}, {200'002, World::kChunk}}) {
-      const auto transport = world().connector(chunk)({0, 1, 2});
-      Group group(kMembers, world().rank(), transport.get());
-      check_collectives(group, rows);
+    const World ranks = world().first(kMembers);
+    const Equipment equipment = equip(config_of(""), ranks, ranks.connector(), 1, {}, 0);
+    const auto transport = equipment.connect(first_ranks(kMembers));
+    Group group(kMembers, ranks.rank(), transport.get());
+    Storage storage(*equipment.backend);
+    for (const auto& [dtype, count] : {std::pair<DType, Index>{DType::bf16, 20}, {DType::bf16, 13}, {DType::f16, 20}}) {
+      const auto multiples = [&, dtype = dtype, count = count](int factor) {
+        std::vector<float> values(count);
+        for (Index i = 0; i < count; ++i) values[i] = static_cast<float>(factor * (i % 7 - 2));
+        return narrowed(values, dtype);
+      };
+      const Tensor data = storage.take(count, 1, dtype);
+      for (const Collective& collective : {all_reduce(data), reduce_scatter(data, 1)}) {
+        std::vector<std::uint16_t> halves = multiples(group.index());
+        equipment.backend->run(Upload{halves.data(), data});
+        group.run(collective);
+        equipment.backend->run(Download{data, halves.data()});
+        const Range own = collective.gathers() ? Range{0, count} : collective.piece(kMembers, group.index());
+        CHECK(std::equal(halves.begin() + own.begin, halves.begin() + own.end, multiples(45).begin() + own.begin));
+      }
     }
   }
   world().together([] {});
 }
 
-TEST_CASE("sums that are under way together finish, in whatever order each rank waits", "[.][8 ranks]") {
-  constexpr Index kCount = 70'000;
-  const std::vector<int> everyone{0, 1, 2, 3, 4, 5, 6, 7};
-  const std::array transports{world().connector(999)(everyone), world().connector(999)(everyone)};
-  std::vector<std::vector<float>> values(4, values_of(world().rank() / 2, kCount));
-  std::vector<Pending> sums;
-  for (std::size_t i = 0; i < values.size(); ++i) {
-    Group group(8, world().rank(), transports.at(i % 2).get());
-    sums.push_back(group.start(i < 3 ? all_reduce(view(values[i], 1)) : reduce(view(values[i], 1), 5)));
+TEST_CASE("collectives that are under way together finish, in whatever order each rank waits", "[.][16 ranks]") {
+  constexpr int kMembers = 10;
+  if (world().rank() < kMembers) {
+    const std::array transports{world().connector()(first_ranks(kMembers)), world().connector()(first_ranks(kMembers))};
+    std::vector<std::vector<float>> values(12);  // more than a group moves at once
+    std::vector<Collective> collectives;
+    std::vector<Pending> pending;
+    for (std::size_t i = 0; i < values.size(); ++i) {
+      const Tensor data = view(values[i] = values_of(world().rank(), i % 5 == 0 ? 300'001 : 7), 1);
+      collectives.push_back(std::array{all_reduce(data), all_gather(data, 1), reduce_scatter(data, 1)}.at(i % 3));
+      pending.push_back(Group(kMembers, world().rank(), transports.at(i % 2).get()).start(collectives.back()));
+    }
+    for (std::size_t turn = 0; turn < values.size(); ++turn) {
+      const std::size_t i = (5 * turn + world().rank()) % values.size();
+      pending[i].wait();
+      CHECK(count_wrong(collectives[i], kMembers, world().rank()) == 0);
+    }
   }
-  for (std::size_t i = 0; i < sums.size(); ++i) sums[(i + world().rank()) % sums.size()].wait();
-  std::vector<float> wanted = values_of(0, kCount);
-  for (float& value : wanted) value *= 2 * (1 + 4 + 16 + 64);
-  for (std::size_t i = 0; i < (world().rank() == 5 ? 4U : 3U); ++i) CHECK((values[i] == wanted));
+  world().together([] {});
 }
 
-TEST_CASE("a long message arrives as chunks", "[.][8 ranks]") {
+TEST_CASE("a long message arrives as chunks", "[.][16 ranks]") {
   using enum Message::Direction;
   if (world().rank() < 2) {
     const auto transport = world().connector(7)({0, 1});

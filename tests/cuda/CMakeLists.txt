@@ -40,7 +40,7 @@ foreach(arch 75 90)
            WITH ${emulated} EMULATED_DRY=1 EMULATED_MIB=15000 EMULATED_ARCH=${arch})
 endforeach()
 vit_test(emulated_layouts COMMAND ${MPIEXEC_EXECUTABLE} --oversubscribe -np 12 $<TARGET_FILE:vit_tests_emulated>
-         "drawn shapes*,convolution strategies*" --order decl WITH ${emulated})
+         "drawn shapes*,convolution strategies*,a device's 16-bit sums*" --order decl WITH ${emulated})
 vit_test(emulated_machine COMMAND Python3::Interpreter ../cuda/test_machine.py WITH ${emulated})
 
 # The bundle's checks include test_steps.py. It needs Debian's or Ubuntu's Open MPI 4, and ASan does not start in it.

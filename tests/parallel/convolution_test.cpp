@@ -58,11 +58,12 @@ std::vector<Shard> convolve(const Job& job, int rank, const Equipment& equipment
   const Tensor y = layer.forward(rows, upload(x), context.scratch, DType::f32);
   const Tensor dx = layer.backward(rows, upload(x), upload(dy), DType::f32, nullptr);
 
-  // `plan-conv` prices the same plan. Each all-reduce's bytes are rounded down when they are counted.
+  // `plan-conv` prices the same plan. An all-reduce's 2 (p - 1) messages are padded to whole elements when they travel.
   const ProductCost cost(place, plan, {kSamples, {0, window.inputs()}}, rows, true);
-  const auto sent = [&](const Axes& axes) { return static_cast<double>(context.groups.over(axes).bytes_sent()); };
-  CHECK(sent(plan.y_rows.whole) == std::floor(cost.y_sent));
-  CHECK(sent(plan.x_rows.whole) == std::floor(cost.dx_sent));
+  for (const auto& [axes, bytes] : {std::pair{plan.y_rows.whole, cost.y_sent}, {plan.x_rows.whole, cost.dx_sent}}) {
+    const Index unit = std::max<Index>(1, 2 * size_of(DType::f32) * (job.mesh.size(axes) - 1));
+    CHECK(context.groups.over(axes).bytes_sent() == round_up(std::llround(bytes), unit));
+  }
   CHECK(static_cast<double>(y.bytes() + dx.bytes()) == cost.activation_bytes);
 
   context.parameters.sum_gradients();

@@ -74,13 +74,11 @@ TEST_CASE("predicted bytes are those of the MPI calls", "[.][PMPI]") {
     if (world().rank() < job.mesh.ranks()) {
       const Footprint footprint = rehearse(job, world().rank());
       const auto backend = make_cpu_backend(1);
-      start_recording_mpi();
       Worker worker(job, world().rank(), *backend, world().connector(), footprint.arenas);
+      start_recording_mpi();
       worker.step({.size = job.config.train.batch_size}, 1, 0);
-      const Recorded recorded = finish_recording_mpi();
-      CHECK(recorded.rings_agree);
-      CHECK(recorded.bytes == footprint.all_sent());
-      most = recorded.bytes;
+      most = recorded_mpi().bytes;
+      CHECK(most == footprint.all_sent());
     }
     world().max({&most, 1});
     Index budget = kPlenty;

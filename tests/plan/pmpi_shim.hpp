@@ -5,15 +5,14 @@
 
 namespace vit::test {
 
-// Forgets all calls and communicators so far, and records those that follow.
-void start_recording_mpi();
-
 struct Recorded {
-  std::int64_t bytes = 0;   // that this rank would send if every collective went round a ring
-  bool rings_agree = true;  // whether its messages for each all-reduce were within two elements of that figure
+  std::int64_t bytes = 0;  // in this rank's MPI_Isend calls
+  int rounds = 0;          // runs of those calls with no test for completion between them
 };
 
-// Stops recording. All ranks call this while the communicators that were made since the start still exist.
-Recorded finish_recording_mpi();
+// Forgets all calls so far.
+void start_recording_mpi();
+
+Recorded recorded_mpi();
 
 }  // namespace vit::test

@@ -84,6 +84,18 @@ void add_up(const std::vector<char>& all, const Call& call, std::size_t first) {
   }
 }
 
+// As in a ring, each hop adds in f32 and rounds.
+void add_up_halves(const std::vector<char>& all, const Call& call, std::size_t first) {
+  const Number type = call.type == ncclBfloat16 ? Number::bf16 : Number::f16;
+  const auto each = static_cast<std::int64_t>(all.size() / 2 / call.comm->size);
+  for (std::int64_t i = 0; std::cmp_less(i, call.count); ++i) {
+    for (int member = 0; member < call.comm->size; ++member) {
+      const float term = read(type, &all[2 * first], member * each + i);
+      write(type, call.to, i, member == 0 ? term : read(type, call.to, i) + term);
+    }
+  }
+}
+
 void run_collective(const Call& call) {
   const Signature own = signature_of(call);
   const std::vector<char> theirs = gather(call.comm, &own, sizeof own);
@@ -98,7 +110,10 @@ void run_collective(const Call& call) {
   } else if (call.kind == Kind::broadcast) {
     std::memcpy(call.to, &all[call.other * call.bytes()], call.bytes());
   } else if (call.kind != Kind::reduce || call.other == call.comm->rank) {
-    (call.type == ncclFloat32 ? add_up<float> : add_up<double>)(all, call, scatters ? call.comm->rank * call.count : 0);
+    const auto sum = call.type == ncclFloat32   ? add_up<float>
+                     : call.type == ncclFloat64 ? add_up<double>
+                                                : add_up_halves;
+    sum(all, call, scatters ? call.comm->rank * call.count : 0);
   }
 }
 
@@ -152,8 +167,7 @@ ncclResult_t add(const Call& call, ncclRedOp_t operation = ncclSum) {
   if (call.kind != Kind::receive) require_on_device(call.from, from_bytes, "what NCCL sends");
   if (call.kind != Kind::send) require_on_device(call.to, to_bytes, "where NCCL receives");
   if (call.kind == Kind::all_reduce || call.kind == Kind::reduce_scatter || call.kind == Kind::reduce)
-    require(operation == ncclSum && (call.type == ncclFloat32 || call.type == ncclFloat64),
-            "a sum would round at each hop");
+    require(operation == ncclSum && call.type != ncclUint8, "only sums of floats are emulated");
 
   const auto* from = static_cast<const char*>(call.from);
   const auto* to = static_cast<const char*>(call.to);
