@@ -44,10 +44,8 @@ class Player {
       tick_.clear();
       for (const int stage : std::exchange(awake, {})) try_next_move(stage);
       for (auto& [stage, step] : tick_) {
-        for (const Transfer& transfer : step.exchange) {
-          if (transfer.direction == send) stages_[stage].mailboxes.give_back(transfer.mailbox);
-        }
         for (Task& task : step.tasks) awake.insert({stage, run(stage, task)});
+        release_sent(stages_[stage], step);
         schedule_[stage].steps.push_back(step);
       }
     }
@@ -67,6 +65,7 @@ class Player {
   struct Stage {
     std::size_t next = 0;
     Lender tapes, mailboxes, stashes;
+    std::vector<int> sent;                                 // mailboxes whose sends have had no task to travel during
     std::map<std::pair<int, int>, int> tape_of, stash_of;  // by microbatch and chunk
   };
 
@@ -105,6 +104,15 @@ class Player {
     tick_[source].exchange.push_back({send, stage, task.microbatch, from});
     tick_[stage].exchange.push_back({receive, source, task.microbatch, to});
     return to;
+  }
+
+  // A mailbox is free again once a task has run since its send, so that the task does not have to wait for the send.
+  static void release_sent(Stage& state, const Step& step) {
+    for (const Transfer& transfer : step.exchange) {
+      if (transfer.direction == send) state.sent.push_back(transfer.mailbox);
+    }
+    if (step.tasks.empty()) return;
+    for (const int mailbox : std::exchange(state.sent, {})) state.mailboxes.give_back(mailbox);
   }
 
   // Gives the task its buffers, and returns the stage that its result may wake.

@@ -23,7 +23,7 @@ struct Task {
   int microbatch;
   int chunk = 0;
   int tape = 0;     // holds the activations from forward to backward
-  int mailbox = 0;  // holds the stream, or its gradient, from its arrival until it is sent on
+  int mailbox = 0;  // holds the stream, or its gradient, from its arrival until it has been sent on
   int stash = 0;    // holds what backward_input leaves for backward_weight
 };
 
@@ -34,7 +34,7 @@ struct Transfer {
   int mailbox = 0;
 };
 
-// The transfers run together, and then the tasks run in turn.
+// The transfers start together, and once the receives have arrived the tasks run in turn.
 struct Step {
   std::vector<Transfer> exchange;
   std::vector<Task> tasks;

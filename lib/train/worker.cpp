@@ -5,6 +5,7 @@
 
 #include "kernels/cuda/backend.hpp"
 #include "lib/io/error.hpp"
+#include "lib/pipeline/stage.hpp"
 
 namespace vit {
 namespace {
@@ -186,14 +187,10 @@ const Routine& Worker::routine(const Batch& batch, bool training) {
 
 void Worker::execute(const Schedule& schedule, bool training) {
   context_.gatherer.begin_walk(training);
-  for (const Step& step : schedule[pipeline_.index()].steps) {
-    messages_.clear();
-    for (const Transfer& transfer : step.exchange) {
-      messages_.push_back({transfer.direction, transfer.stage, mailbox(transfer.mailbox, transfer.microbatch)});
-    }
-    pipeline_.start(messages_).wait();
-    for (const Task& task : step.tasks) run(task, training);
-  }
+  run_stage(
+      schedule[pipeline_.index()], pipeline_,
+      [this](const Transfer& transfer) { return mailbox(transfer.mailbox, transfer.microbatch); },
+      [&](const Task& task) { run(task, training); });
 }
 
 void Worker::run(const Task& task, bool training) {

@@ -95,7 +95,6 @@ class Worker {
   std::vector<Tape> tapes_;
   std::vector<Stash> stashes_;
   std::vector<Tensor> mailboxes_;
-  std::vector<Message> messages_;
   std::map<std::tuple<Index, const std::byte*, bool>, Routine> routines_;  // last: they may refer to the groups
 };
 
