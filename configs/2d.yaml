@@ -1,4 +1,4 @@
-# 2D: SUMMA on a 2 x 2 grid.
+# 2D: weights and activations are both split over a 2 x 2 grid.
 #   mpirun -np 4 build/vit_train --config configs/2d.yaml
 
 parallel:

@@ -6,12 +6,10 @@ import math
 from pathlib import Path
 
 # A matrix is "axes that split its rows / axes that split its columns", outermost first.
-SUMMA = ("row / col", "row / col", "row / col")
-STACKED = ("depth row / col", "row / col", "depth row / col")
 MODES: dict[str, tuple[dict[str, int], dict[str, tuple[str, str, str]]]] = {
     "1d": ({"tp": 4}, {"First product": ("/", "/ tp", "/ tp"), "Second product": ("/ tp", "tp /", "/")}),
-    "2d": ({"row": 2, "col": 2}, {"Both products": SUMMA}),
-    "2.5d": ({"depth": 2, "row": 2, "col": 2}, {"Both products": STACKED}),
+    "2d": ({"row": 2, "col": 2}, {"First product": ("row / col", "row / col", "row / col"), "Second product": ("row / col", "col row /", "row / col")}),
+    "2.5d": ({"depth": 2, "row": 2, "col": 2}, {"First product": ("depth row / col", "row / col", "depth row / col"), "Second product": ("depth row / col", "col row /", "depth row / col")}),
     "3d": (
         {"output": 2, "input": 2, "weight": 2},
         {

@@ -48,6 +48,14 @@ struct ModelConfig {
   Index tokens() const { return grid() * grid() + 1; }
 };
 
+// What a rank keeps of the operands that it has gathered, rather than gathering them again.
+struct KeepGathered {
+  bool inputs = false;   // from forward until backward
+  bool weights = false;  // for a whole step
+
+  bool operator==(const KeepGathered&) const = default;
+};
+
 struct ParallelConfig {
   std::string tp_mode = "1d";
   Index tp_size = 1;
@@ -66,6 +74,10 @@ struct ParallelConfig {
   std::vector<std::string> topo_order{"pp", "dp", "sharding", "sep", "tp"};
   std::string conv_strategy = "auto";
   bool recompute = false;
+  KeepGathered keep_gathered;
+  std::optional<Index> num_slices;
+  bool reduce_activations_in_fp32 = false;
+  bool reduce_gradients_in_fp32 = true;
   std::optional<std::string> machine;
   std::optional<double> timeout_seconds = 1800;
 };

@@ -90,6 +90,12 @@ const std::vector<Key>& config_keys() {
       KEY(parallel.topo_order, TopoOrder{}),
       KEY(parallel.conv_strategy, conv_strategy_choice()),
       KEY(parallel.recompute, Flag{}),
+      KEY(parallel.keep_gathered,
+          Choice<KeepGathered>{
+              {{"none", {}}, {"inputs", {.inputs = true}}, {"weights", {.weights = true}}, {"all", {true, true}}}}),
+      KEY(parallel.num_slices, Optional<Whole>{{1, 64}}),
+      KEY(parallel.reduce_activations_in_fp32, Flag{}),
+      KEY(parallel.reduce_gradients_in_fp32, Flag{}),
       KEY(parallel.machine, Optional<Path>{}),
       KEY(parallel.timeout_seconds, Optional<Real>{kPositive}),
 

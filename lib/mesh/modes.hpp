@@ -12,7 +12,7 @@ namespace vit {
 enum class Role : std::uint8_t { r, k, n };
 
 // How the ranks of the axis store the operand that is left.
-enum class Stored : std::uint8_t { whole, split_on_k, split_on_samples, split_on_tokens };
+enum class Stored : std::uint8_t { whole, split_on_k, split_on_n, split_on_samples, split_on_tokens };
 
 struct Duty {
   Role role;

@@ -31,15 +31,15 @@ Block::Block(Context& context, const Config& config, Index layer)
 
 Block::Saved Block::forward(const Pass& pass, const Tensor& stream) const {
   const Saved saved = recompute(pass, stream);
-  const Arena::Scope scope(context_.scratch);
+  const Arena::Scope scope(context_.scratch());
   const Tensor kept = stream_.select(stream, kept_);
-  down_.forward({pass.samples, kept_}, saved.activation, context_.scratch, DType::f32,
+  down_.forward({pass.samples, kept_}, saved.activation, context_.scratch(), context_.compute,
                 mlp_dropout_.add_to(pass, kept_, kept));
   return saved;
 }
 
 Block::Saved Block::recompute(const Pass& pass, const Tensor& stream) const {
-  Arena& scratch = context_.scratch;
+  Arena& scratch = context_.scratch();
   const Arena::Scope scope(scratch);
   const Rows rows{pass.samples, kept_};
   const Tensor kept = stream_.select(stream, kept_);
@@ -48,38 +48,42 @@ Block::Saved Block::recompute(const Pass& pass, const Tensor& stream) const {
   saved.attention_norm = attention_norm_.forward(stream, pass.tape);
   Arena& qkv_home = attention_->saves_qkv() ? pass.tape : scratch;
   const Tensor normed = saved.attention_norm.y;
-  const Tensor keys = qkv_.forward({pass.samples, tokens_}, normed, qkv_home, context_.compute);
+  saved.qkv_input = qkv_.input({pass.samples, tokens_}, normed, pass.tape);
+  const Tensor keys = qkv_.forward({pass.samples, tokens_}, saved.qkv_input, qkv_home, context_.compute);
   const Tensor queries =
       query_ ? query_->forward(rows, stream_.select(normed, kept_), qkv_home, context_.compute) : keys;
   saved.attention = attention_->forward(pass.samples, {queries, keys}, probability_dropout_.during(pass), pass.tape);
-  attention_out_.forward(rows, saved.attention.out, scratch, DType::f32, attention_dropout_.add_to(pass, kept_, kept));
+  saved.mixed = attention_out_.input(rows, saved.attention.out, pass.tape);
+  attention_out_.forward(rows, saved.mixed, scratch, context_.compute, attention_dropout_.add_to(pass, kept_, kept));
 
   saved.mlp_norm = mlp_norm_.forward(kept, pass.tape);
-  saved.activation = up_.take_y(rows, pass.tape, context_.compute);
-  saved.gelu = up_.forward(rows, saved.mlp_norm.y, pass.tape, context_.compute,
-                           Gelu{.form = model_.hidden_act, .y = saved.activation});
+  saved.mlp_input = up_.input(rows, saved.mlp_norm.y, pass.tape);
+  const Tensor activation = up_.take_y(rows, pass.tape, context_.compute);
+  saved.gelu =
+      up_.forward(rows, saved.mlp_input, pass.tape, context_.compute, Gelu{.form = model_.hidden_act, .y = activation});
+  saved.activation = down_.input(rows, activation, pass.tape);
   return saved;
 }
 
 void Block::backward(const Pass& pass, const Saved& saved, const Tensor& d_stream) const {
-  const Arena::Scope scope(context_.scratch);
+  const Arena::Scope scope(context_.scratch());
   const DType compute = context_.compute;
   const Rows rows{pass.samples, kept_};
   const Tensor d_kept = stream_.select(d_stream, kept_);
   const Copy to_attention = attention_dropout_.branch_gradient_operation(pass, kept_, d_kept);
   {
-    const Arena::Scope mlp_scope(context_.scratch);
+    const Arena::Scope mlp_scope(context_.scratch());
     const Tensor d_branch = mlp_dropout_.branch_gradient(pass, kept_, d_kept);
     const Tensor d_hidden = down_.backward(rows, saved.activation, d_branch, compute, pass.stash,
                                            GeluBackward{model_.hidden_act, saved.gelu});
-    const Tensor d_normed = up_.backward(rows, saved.mlp_norm.y, d_hidden, compute, pass.stash);
+    const Tensor d_normed = up_.backward(rows, saved.mlp_input, d_hidden, compute, pass.stash);
     mlp_norm_.backward(saved.mlp_norm, d_normed, d_kept, to_attention);
   }
   const Tensor d_branch = to_attention.to.given() ? to_attention.to : d_kept;
-  const Tensor d_mixed = attention_out_.backward(rows, saved.attention.out, d_branch, compute, pass.stash);
+  const Tensor d_mixed = attention_out_.backward(rows, saved.mixed, d_branch, compute, pass.stash);
   const Qkv d_qkv = attention_->backward(saved.attention, d_mixed);
   const Tensor normed = saved.attention_norm.y;
-  const Tensor d_normed = qkv_.backward({pass.samples, tokens_}, normed, d_qkv.keys, compute, pass.stash);
+  const Tensor d_normed = qkv_.backward({pass.samples, tokens_}, saved.qkv_input, d_qkv.keys, compute, pass.stash);
   if (query_) {
     const Tensor d_queried = stream_.select(d_normed, kept_);
     query_->backward(rows, stream_.select(normed, kept_), d_qkv.queries, DType::f32, pass.stash,

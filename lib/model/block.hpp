@@ -15,10 +15,13 @@ class Block {
  public:
   struct Saved {
     Norm::Saved attention_norm;
+    Linear::Input qkv_input;
     SelfAttention::Saved attention;
+    Linear::Input mixed;
     Norm::Saved mlp_norm;
+    Linear::Input mlp_input;
     Tensor gelu;  // what its backward needs
-    Tensor activation;
+    Linear::Input activation;
   };
 
   Block(Context& context, const Config& config, Index layer);

@@ -33,7 +33,7 @@ Tensor DropoutSite::branch_gradient(const Pass& pass, Range tokens, const Tensor
 
 Copy DropoutSite::branch_gradient_operation(const Pass& pass, Range tokens, const Tensor& d_stream) const {
   if (!dropout_.active() && !drop_path_.active() && context_.compute == d_stream.dtype) return {};
-  return operation(pass, tokens, {}, context_.scratch.take(d_stream.rows, d_stream.cols, context_.compute));
+  return operation(pass, tokens, {}, context_.scratch().take(d_stream.rows, d_stream.cols, context_.compute));
 }
 
 }  // namespace vit

@@ -21,7 +21,7 @@ Embedding::Embedding(Context& context, const Config& config)
       dropout_(context, config, config.model.hidden_dropout_prob, Purpose::embedding_dropout, 0) {}
 
 void Embedding::forward(const Pass& pass, const Tensor& stream, Saved& saved) const {
-  const Arena::Scope scope(context_.scratch);
+  const Arena::Scope scope(context_.scratch());
   const Tensor x = patches_.forward(pass, saved);
   const Tensor class_tokens = stream_.select(x, kClassToken);
   const Tensor samples = by_sample(x, stream_.rows(pass.samples));
@@ -32,7 +32,7 @@ void Embedding::forward(const Pass& pass, const Tensor& stream, Saved& saved) co
 }
 
 void Embedding::backward(const Pass& pass, const Saved& saved, const Tensor& d_stream) const {
-  const Arena::Scope scope(context_.scratch);
+  const Arena::Scope scope(context_.scratch());
   const Tensor dx = dropout_.branch_gradient(pass, tokens_, d_stream);
   const Tensor class_tokens = stream_.select(dx, kClassToken);
   const Tensor samples = by_sample(dx, stream_.rows(pass.samples));

@@ -11,9 +11,9 @@ Head::Head(Context& context, const Config& config)
       loss_(context, classifier_.plan().y, config.model.num_labels) {}
 
 Head::Saved Head::forward(const Pass& pass, const Tensor& stream) const {
-  const Arena::Scope scope(context_.scratch);
+  const Arena::Scope scope(context_.scratch());
   const Norm::Saved norm = norm_.forward(stream_.select(stream, kClassToken), pass.tape);
-  const Tensor logits = classifier_.forward({pass.samples, kClassToken}, norm.y, context_.scratch, DType::f32);
+  const Tensor logits = classifier_.forward({pass.samples, kClassToken}, norm.y, context_.scratch(), DType::f32);
   // Labels follow the logits' rows, which in 3D are not the stream's.
   const Range samples = context_.place.shard(pass.samples, classifier_.plan().y.samples);
   const Index first = samples.begin - pass.inputs.positions.begin;
@@ -24,7 +24,7 @@ Head::Saved Head::forward(const Pass& pass, const Tensor& stream) const {
 }
 
 void Head::backward(const Pass& pass, const Saved& saved, const Tensor& d_stream) const {
-  const Arena::Scope scope(context_.scratch);
+  const Arena::Scope scope(context_.scratch());
   const Tensor d_normed =
       classifier_.backward({pass.samples, kClassToken}, saved.norm.y, saved.d_logits, DType::f32, pass.stash);
   context_.run(Zero{d_stream});

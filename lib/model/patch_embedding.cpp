@@ -30,7 +30,7 @@ Tensor PatchEmbedding::forward(const Pass& pass, Saved& saved) const {
   for (std::size_t i = 0; i < stem_.size(); ++i) saved.stem[i] = stem_[i].forward(pass, saved.input_of(i));
   const Rows rows{pass.samples, plans_.back().y_tokens};
   const Range tokens{0, config_.model.tokens()};
-  const Tensor y = projection_.forward(rows, saved.input_of(stem_.size()), context_.scratch, DType::f32);
+  const Tensor y = projection_.forward(rows, saved.input_of(stem_.size()), context_.scratch(), DType::f32);
   return onward_.run({pass.samples, tokens}, with_tokens(y, rows.tokens.size(), tokens.size()), DType::f32);
 }
 
@@ -46,7 +46,7 @@ void PatchEmbedding::backward(const Pass& pass, const Saved& saved, const Tensor
 Tensor PatchEmbedding::read_images(const Pass& pass) const {
   const ConvPlan& first = plans_.front();
   const Rows own = first.product.x.shard(context_.place, {pass.samples, first.x_tokens});
-  const Range features = first.product.x_panels.stored;
+  const Range features = first.product.x_features;
   const Tensor image = pass.tape.take(own.size(), features.size(), context_.compute);
   context_.run(ExtractPatches{.images = pass.inputs.images,
                               .samples = pass.inputs.from(own.samples.begin),
@@ -64,7 +64,7 @@ Tensor PatchEmbedding::read_images(const Pass& pass) const {
 Tensor PatchEmbedding::with_tokens(const Tensor& x, Index from, Index to) const {
   if (from == to) return x;
   const Index samples = x.rows / from;
-  const Tensor y = context_.scratch.take(samples * to, x.cols, x.dtype);
+  const Tensor y = context_.scratch().take(samples * to, x.cols, x.dtype);
   const auto patches = [&](const Tensor& tensor, Index tokens) {
     return tensor.reshaped(samples, tokens * x.cols)
         .col_range(Range{tokens - std::min(from, to), tokens}.scaled(x.cols));

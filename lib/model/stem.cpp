@@ -15,10 +15,10 @@ StemLayer::StemLayer(Context& context, std::size_t number, const ConvPlan& own, 
       back_(context, next.product.x, own.product.y, own.product.w_cols.size()) {}
 
 StemLayer::Saved StemLayer::forward(const Pass& pass, const Tensor& x) const {
-  const Arena::Scope scope(context_.scratch);
-  const Tensor convolved = convolution_.forward({pass.samples, convolved_}, x, context_.scratch, DType::f32);
+  const Arena::Scope scope(context_.scratch());
+  const Tensor convolved = convolution_.forward({pass.samples, convolved_}, x, context_.scratch(), DType::f32);
   const Index rows = convolved.rows / convolved_.size() * pooled_.size();
-  const Tensor pooled = context_.scratch.take(rows, convolved.cols, DType::f32);
+  const Tensor pooled = context_.scratch().take(rows, convolved.cols, DType::f32);
   const Tensor winners = pass.tape.take(rows, convolved.cols, DType::u8);
   context_.run(ReluPool{pooling_, convolved, pooled, winners});
   return {winners, onward_.run({pass.samples, pooled_}, pooled, pass.tape, context_.compute)};
@@ -27,10 +27,10 @@ StemLayer::Saved StemLayer::forward(const Pass& pass, const Tensor& x) const {
 Tensor StemLayer::backward(const Pass& pass, const Tensor& x, const Saved& saved, const Tensor& dy) const {
   const Tensor d_pooled = back_.run({pass.samples, pooled_}, dy, DType::f32);
   const Index rows = d_pooled.rows / pooled_.size() * convolved_.size();
-  Tensor d_convolved = context_.scratch.take(rows, d_pooled.cols, DType::f32);
+  Tensor d_convolved = context_.scratch().take(rows, d_pooled.cols, DType::f32);
   context_.run(ReluPoolBackward{pooling_, d_pooled, saved.winners, d_convolved});
   if (context_.compute != DType::f32) {
-    const Tensor wide = std::exchange(d_convolved, context_.scratch.take(rows, d_pooled.cols, context_.compute));
+    const Tensor wide = std::exchange(d_convolved, context_.scratch().take(rows, d_pooled.cols, context_.compute));
     context_.run(Copy{.from = wide, .to = d_convolved});
   }
   if (!first_) return convolution_.backward({pass.samples, convolved_}, x, d_convolved, DType::f32, pass.stash);

@@ -15,6 +15,13 @@ class StreamShard {
 
   const Layout& layout() const { return layout_; }
   Rows rows(Range samples) const { return layout_.shard(place_, {samples, tokens_}); }
+
+  // The rows of a microbatch's stream that hold one of its slices.
+  Tensor slice(const Tensor& stream, Range microbatch, Range samples) const {
+    const Index first = rows({microbatch.begin, samples.begin}).size();
+    return stream.row_range({first, first + rows(samples).size()});
+  }
+
   Range features() const { return place_.shard({0, all_features_}, layout_.features); }
 
   // The rows of the stream, or of its gradient, that hold `tokens`: all of them, or the class token.

@@ -1,14 +1,6 @@
 #include "lib/model/vit.hpp"
 
 namespace vit {
-namespace {
-
-Pass on_tape(const Pass& pass, Arena& tape) {
-  tape.clear();
-  return {pass.inputs, pass.samples, pass.training, tape, pass.stash};
-}
-
-}  // namespace
 
 std::vector<Range> chunk_layers(const Config& config, const Place& place) {
   const Index stages = place.mesh().size(Axis::pp);
@@ -19,7 +11,8 @@ std::vector<Range> chunk_layers(const Config& config, const Place& place) {
   return chunks;
 }
 
-Vit::Vit(Context& context, const Config& config, Range layers, Arena* replay) : context_(context), replay_(replay) {
+Vit::Vit(Context& context, const Config& config, Range layers, std::span<Arena> replay)
+    : context_(context), replay_(replay) {
   if (layers.begin == 0) embedding_.emplace(context, config);
   blocks_.reserve(layers.size());
   for (Index layer = layers.begin; layer < layers.end; ++layer) blocks_.emplace_back(context, config, layer);
@@ -31,12 +24,12 @@ void Vit::forward(const Pass& pass, const Tensor& stream, Saved& saved) const {
   saved.inputs.resize(blocks_.size());
   if (embedding_) embedding_->forward(pass, stream, saved.embedding);
   for (std::size_t i = 0; i < blocks_.size(); ++i) {
-    if (replay_ == nullptr) {
+    if (replay_.empty()) {
       saved.blocks[i] = blocks_[i].forward(pass, stream);
     } else {
       saved.inputs[i] = pass.tape.take(stream.rows, stream.cols, stream.dtype);
       context_.run(Copy{.from = stream, .to = saved.inputs[i]});
-      blocks_[i].forward(on_tape(pass, *replay_), stream);
+      blocks_[i].forward(on_replay(pass), stream);
     }
   }
   if (head_) saved.head = head_->forward(pass, stream);
@@ -46,14 +39,19 @@ void Vit::backward(const Pass& pass, const Tensor& d_stream, const Saved& saved)
   if (head_) head_->backward(pass, saved.head, d_stream);
   for (std::size_t i = blocks_.size(); i-- > 0;) {
     const Block& block = blocks_[i];
-    block.backward(pass,
-                   replay_ == nullptr ? saved.blocks[i] : block.recompute(on_tape(pass, *replay_), saved.inputs[i]),
+    block.backward(pass, replay_.empty() ? saved.blocks[i] : block.recompute(on_replay(pass), saved.inputs[i]),
                    d_stream);
   }
   if (embedding_) embedding_->backward(pass, saved.embedding, d_stream);
 }
 
-std::vector<Vit> make_chunks(Context& context, const Config& config, Arena* replay) {
+Pass Vit::on_replay(const Pass& pass) const {
+  Arena& tape = replay_[context_.slices.index()];
+  tape.clear();
+  return {pass.inputs, pass.samples, pass.training, tape, pass.stash};
+}
+
+std::vector<Vit> make_chunks(Context& context, const Config& config, std::span<Arena> replay) {
   std::vector<Vit> chunks;
   for (const Range& layers : chunk_layers(config, context.place)) chunks.emplace_back(context, config, layers, replay);
   return chunks;
@@ -64,7 +62,7 @@ std::vector<std::vector<ParameterSpec>> list_parameters(const Config& config, co
   for (int stage = 0; stage < mesh.size(Axis::pp); ++stage) {
     DryBackend backend;
     Context context(config, Place(mesh, mesh.first_rank_of_stage(stage)), backend, {}, 0);
-    make_chunks(context, config, nullptr);
+    make_chunks(context, config, {});
     for (const Parameter& parameter : context.parameters.all()) stages[stage].push_back(parameter.spec);
   }
   return stages;

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <optional>
+#include <span>
 #include <vector>
 
 #include "lib/model/block.hpp"
@@ -23,8 +24,9 @@ class Vit {
     Head::Saved head;
   };
 
-  // With `replay`, a block's activations live there, and only while it runs: backward computes them again.
-  Vit(Context& context, const Config& config, Range layers, Arena* replay);
+  // With a `replay` arena for each slice, a block's activations live there, and only while it runs: backward computes
+  // them again.
+  Vit(Context& context, const Config& config, Range layers, std::span<Arena> replay);
 
   Range images_of(Range samples) const { return embedding_ ? embedding_->images_of(samples) : Range{}; }
 
@@ -32,14 +34,16 @@ class Vit {
   void backward(const Pass& pass, const Tensor& d_stream, const Saved& saved) const;
 
  private:
+  Pass on_replay(const Pass& pass) const;
+
   Context& context_;
-  Arena* replay_;
+  std::span<Arena> replay_;
   std::optional<Embedding> embedding_;
   std::vector<Block> blocks_;
   std::optional<Head> head_;
 };
 
-std::vector<Vit> make_chunks(Context& context, const Config& config, Arena* replay);
+std::vector<Vit> make_chunks(Context& context, const Config& config, std::span<Arena> replay);
 
 // The parameters of each pipeline stage, without building them.
 std::vector<std::vector<ParameterSpec>> list_parameters(const Config& config, const Mesh& mesh);

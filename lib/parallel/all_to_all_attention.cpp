@@ -26,7 +26,7 @@ class AllToAllAttention final : public SelfAttention {
 
   Qkv backward(const Saved& saved, const Tensor& d_out) override {
     const Attention& op = saved.op;
-    Arena& scratch = context_.scratch;
+    Arena& scratch = context_.scratch();
     const Qkv d_qkv = take_like(op, context_.compute);
     context_.run(AttentionBackward{.forward = op,
                                    .d_out = trade(d_out, {op.shape.samples, plan_.queries}, 1, SplitOn::heads, scratch),
@@ -59,28 +59,27 @@ class AllToAllAttention final : public SelfAttention {
       return split_on_heads ? by_sample(tensor, rows).col_range(share(tokens, member).scaled(own_cols))
                             : tensor.col_range(share(heads, member).scaled(width));
     };
-    const Arena::Scope scope(context_.scratch);
+    const Arena::Scope scope(context_.scratch());
     messages_.clear();
-    arrivals_.clear();
+    std::vector<Copy> arrivals;  // not a member, since other slices come through here during the wait
     for (int member = 0; member < sep_.size(); ++member) {
       const Tensor leaving = block(from, wanted == SplitOn::tokens, member);
       const Tensor target = block(to, wanted == SplitOn::heads, member);
-      Tensor packed = context_.scratch.take(leaving.rows, leaving.cols, from.dtype);
+      Tensor packed = context_.scratch().take(leaving.rows, leaving.cols, from.dtype);
       context_.run(Copy{.from = leaving, .to = packed});
       if (member != sep_.index()) {
         messages_.push_back({Message::Direction::send, member, packed});
-        packed = context_.scratch.take(target.rows, target.cols, from.dtype);
+        packed = context_.scratch().take(target.rows, target.cols, from.dtype);
         messages_.push_back({Message::Direction::receive, member, packed});
       }
-      arrivals_.push_back({.from = packed.reshaped(target.rows, target.cols), .to = target});
+      arrivals.push_back({.from = packed.reshaped(target.rows, target.cols), .to = target});
     }
-    sep_.start(messages_).wait();
-    for (const Copy& arrival : arrivals_) context_.run(arrival);
+    context_.wait(sep_, sep_.start(messages_));
+    for (const Copy& arrival : arrivals) context_.run(arrival);
     return to;
   }
 
   std::vector<Message> messages_;
-  std::vector<Copy> arrivals_;
 };
 
 }  // namespace

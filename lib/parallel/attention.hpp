@@ -55,8 +55,8 @@ class SelfAttention {
 
   // Room for the gradient of what `op` reads.
   Qkv take_like(const Attention& op, DType dtype) const {
-    const Tensor keys = context_.scratch.take(op.keys.rows, op.keys.cols, dtype);
-    return {plan_.is_fused() ? keys : context_.scratch.take(op.queries.rows, op.queries.cols, dtype), keys};
+    const Tensor keys = context_.scratch().take(op.keys.rows, op.keys.cols, dtype);
+    return {plan_.is_fused() ? keys : context_.scratch().take(op.queries.rows, op.queries.cols, dtype), keys};
   }
 
   Range share(Range whole, int member) const { return whole.share(sep_.size(), member); }

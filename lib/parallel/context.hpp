@@ -2,38 +2,63 @@
 
 #include "kernels/arena.hpp"
 #include "lib/comm/groups.hpp"
+#include "lib/parallel/fibers.hpp"
 #include "lib/parallel/gatherer.hpp"
 #include "lib/parallel/layout.hpp"
 #include "lib/parallel/parameters.hpp"
+#include "lib/parallel/scatterer.hpp"
 
 namespace vit {
 
 // What the layers of one rank share.
 struct Context {
-  Context(const Config& config, const Place& where, Backend& device, Connect connect, Index scratch_bytes)
-      : place(where),
+  Context(const Config& config, const Place& where, Backend& device, Connect connect, Index scratch_bytes,
+          int slice_count = 1)
+      : parallel(config.parallel),
+        place(where),
         backend(device),
         groups(where, std::move(connect)),
         parameters(config, where, device, groups),
-        gatherer(device, groups.over({Axis::sharding})),
         compute(operand_type(config.precision)),
-        scratch(device, scratch_bytes),
         storage(device),
         state(storage.take(1, sizeof(StepState), DType::u8)),
-        totals(storage.take(1, sizeof(Totals) / sizeof(double), DType::f64)) {}
+        totals(storage.take(1, sizeof(Totals) / sizeof(double), DType::f64)) {
+    for (int i = 0; i < slice_count; ++i) scratches.emplace_back(device, scratch_bytes);
+  }
+
+  // Once the layers have declared their parameters.
+  void allocate() {
+    parameters.allocate();
+    gatherer.allocate(storage, parallel.keep_gathered.weights);
+    scatterer.allocate(storage);
+  }
 
   void run(const Op& op) {
     backend.run(op);
     groups.advance();
   }
 
+  // The other slices have a turn first. Whether they do must not depend on the rank, or ranks would start their
+  // collectives in different orders, so they also do if this rank has nothing to wait for.
+  void wait(const Group& group, Pending pending) {
+    if (group.size() > 1) slices.yield();
+    pending.wait();
+  }
+  void run(Group& group, const Collective& collective) { wait(group, group.start(collective)); }
+
+  // For the running slice's tensors that do not outlive a layer's forward or backward.
+  Arena& scratch() { return scratches[slices.index()]; }
+
+  const ParallelConfig& parallel;
   Place place;
   Backend& backend;
   Groups groups;
   Parameters parameters;
-  Gatherer gatherer;
+  Gatherer gatherer{backend, parameters};
+  Scatterer scatterer{backend, parameters};
   DType compute;  // of the operands of products
-  Arena scratch;  // for tensors that do not outlive a layer's forward or backward
+  Fibers slices;  // of the microbatch: see slices.hpp
+  std::vector<Arena> scratches;
   Storage storage;
   Tensor state;   // a StepState
   Tensor totals;  // a Totals

@@ -1,38 +1,68 @@
 #include "lib/parallel/gatherer.hpp"
 
 #include <stdexcept>
+#include <utility>
 
 namespace vit {
 
-void Gatherer::allocate(const Parameters& parameters, Storage& storage) {
-  if (parameters.keeps_operands()) return;
-  Tensor largest;
-  for (const Parameter& parameter : parameters.all()) {
-    const Tensor whole{nullptr, parameter.operand.dtype, parameter.group_rows.size(), parameter.cols.size()};
-    if (parameter.spec.kind == ParameterSpec::Kind::matrix && whole.size() >= largest.size()) largest = whole;
+Gatherer::Gatherer(Backend& backend, const Parameters& parameters, Level level)
+    : backend_(backend),
+      parameters_(parameters),
+      level_(level),
+      inner_(level == Level::tensor && !parameters.keeps_operands()
+                 ? std::make_unique<Gatherer>(backend, parameters, Level::zero)
+                 : nullptr) {}
+
+void Gatherer::allocate(Storage& storage, bool keep) {
+  gathers_ = parameters_.splits_rows(level_);
+  if (inner_) inner_->allocate(storage, keep && !gathers_);
+  if (!gathers_) return;
+  if (!keep) {
+    for (Tensor& buffer : buffers_) buffer = storage.take(1, parameters_.largest_matrix(level_), parameters_.compute());
+    return;
   }
-  for (Tensor& buffer : buffers_) buffer = storage.take(largest.rows, largest.cols, largest.dtype);
+  for (const Parameter& parameter : parameters_.all()) {
+    if (parameter.spec.kind == ParameterSpec::Kind::matrix)
+      kept_[&parameter] = {storage.take(parameter.split(level_).rows, parameter.cols.size(), parameters_.compute())};
+  }
 }
 
-Tensor Gatherer::gather(const Parameter& parameter) {
+void Gatherer::begin_walk(bool training) {
+  if (inner_) inner_->begin_walk(training);
+  order_ = &orders_.at(training ? 1 : 0);
+  next_ = 0;
+  for (auto& [matrix, kept] : kept_) kept.gathered = false;
+}
+
+Tensor Gatherer::gather(const Parameter& matrix) {
+  if (!gathers_) return share_of(matrix);
+  const auto kept = kept_.find(&matrix);
+  if (kept != kept_.end() && std::exchange(kept->second.gathered, true)) return kept->second.buffer;
+
   const std::size_t use = next_++;
   const bool is_new = use == order_->size();
-  if (is_new) order_->push_back(&parameter);
-  if ((*order_)[use] != &parameter) throw std::logic_error("the order of the products has changed");
+  if (is_new) order_->push_back(&matrix);
+  if ((*order_)[use] != &matrix) throw std::logic_error("the order of the matmuls has changed");
   if (is_new || use == 0) start(use);
-  pending_.wait();
+  Pending arriving = pending_;
+  pending_ = {};
   if (use + 1 < order_->size()) start(use + 1);
+  arriving.wait();
   return gathering(use).data;
 }
 
 Collective Gatherer::gathering(std::size_t use) const {
-  const Parameter& parameter = *(*order_)[use];
-  return all_gather(buffers_.at(use % 2).reshaped(parameter.group_rows.size(), parameter.cols.size()), 1);
+  const Parameter& matrix = *(*order_)[use];
+  const RowSplit& split = matrix.split(level_);
+  const Tensor& buffer = kept_.empty() ? buffers_.at(use % 2) : kept_.at(&matrix).buffer;
+  return all_gather(buffer.reshaped(split.rows, matrix.cols.size()), split.unit);
 }
 
 void Gatherer::start(std::size_t use) {
-  backend_.run(Copy{.from = (*order_)[use]->operand, .to = sharding_.piece(gathering(use))});
-  pending_ = sharding_.start(gathering(use));
+  const Parameter& matrix = *(*order_)[use];
+  Group& group = *matrix.split(level_).group;
+  backend_.run(Copy{.from = share_of(matrix), .to = group.piece(gathering(use))});
+  pending_ = group.start(gathering(use));
 }
 
 }  // namespace vit

@@ -4,8 +4,7 @@
 #include <string>
 #include <vector>
 
-#include "lib/parallel/panels.hpp"
-#include "lib/parallel/row_exchange.hpp"
+#include "lib/parallel/exchange.hpp"
 #include "lib/parallel/weight.hpp"
 
 namespace vit {
@@ -18,7 +17,15 @@ class Stash;
 // are f32.
 class Linear {
  public:
-  Linear(Context& context, const std::string& name, const ProductPlan& plan, const std::optional<Sliding>& window);
+  // A shard of X as the rank stores it, which is gathered for each use, or else as it multiplies it.
+  struct Input {
+    Input(const Tensor& x = {}, bool is_gathered = false) : tensor(x), gathered(is_gathered) {}
+
+    Tensor tensor;
+    bool gathered;
+  };
+
+  Linear(Context& context, const std::string& name, ProductPlan plan, const std::optional<Sliding>& window);
   Linear(Context& context, const std::string& name, Half half, const Split& k, const Split& n)
       : Linear(context, name, {context.place, mode_roles(context.place.mesh(), half), k, n}, std::nullopt) {}
 
@@ -26,46 +33,44 @@ class Linear {
 
   // Room for this rank's shard of Y.
   Tensor take_y(const Rows& rows, Arena& home, DType dtype) const {
-    return home.take(plan_.y.shard(context_.place, rows).size(), weight_.cols(), dtype);
+    return home.take(plan_.y.shard(context_.place, rows).size(), plan_.y_features.size(), dtype);
   }
 
-  // Takes Y from `home`. An epilogue is part of the last matmul if that completes Y, and otherwise runs after the sum.
-  Tensor forward(const Rows& rows, const Tensor& x, Arena& home, DType dtype, const Epilogue& epilogue = {}) const;
+  // X for both forward and backward. If the config keeps gathered inputs, it is gathered here, once, onto the tape.
+  Input input(const Rows& rows, const Tensor& x, Arena& tape) const;
+
+  // Takes Y from `home`. An epilogue is part of the matmul if that completes Y, and otherwise runs after the sum.
+  Tensor forward(const Rows& rows, const Input& x, Arena& home, DType dtype, const Epilogue& epilogue = {}) const;
 
   // Takes dX from scratch, and runs the epilogue on it. With a stash, the parameters' gradients are left for later.
-  Tensor backward(const Rows& rows, const Tensor& x, const Tensor& dy, DType dtype, Stash* stash,
+  Tensor backward(const Rows& rows, const Input& x, const Tensor& dy, DType dtype, Stash* stash,
                   const Epilogue& epilogue = {}) const;
 
   // For a layer whose input needs no gradient, and for a stash.
-  void backward_parameters(const Rows& rows, const Tensor& x, const Tensor& dy, Stash* stash) const;
+  void backward_parameters(const Rows& rows, const Input& x, const Tensor& dy, Stash* stash) const;
 
  private:
-  void backward_input(const Tensor& gathered_dy, const Tensor& term, const Epilogue& epilogue) const;
-  void backward_weight(const Rows& rows, const Tensor& x, const Tensor& gathered_dy) const;
+  void backward_weight(const Tensor& gathered_x, const Tensor& gathered_dy) const;
+  Exchange::Transfer start_gather(const Rows& rows, const Input& x) const;
+  void complete(const Tensor& sum, const Tensor& result, const Epilogue& epilogue) const;
 
-  PanelSource x_side(const Tensor& x) const { return {plan_.x_panels, x_group_, x, PanelSource::KDim::cols}; }
-  PanelSource w_side(const Tensor& w) const { return {plan_.w_panels, w_group_, w, PanelSource::KDim::rows}; }
   Rows input_rows(const Rows& rows) const { return window_ ? Rows{rows.samples, {0, window_->inputs()}} : rows; }
-  std::size_t panels() const { return plan_.w_panels.panels.size(); }
-  bool reads_stored_weight() const { return weight_.is_kept() && w_group_.size() == 1; }
 
   Context& context_;
   ProductPlan plan_;
   std::optional<Sliding> window_;
   Weight weight_;
   const Parameter& bias_;
-  RowExchange x_rows_;
-  RowExchange y_rows_;
-  Group& x_group_;
-  Group& w_group_;
+  Exchange x_;
+  Exchange y_;
 };
 
 // The operands of weight gradients that a zero-bubble schedule puts off, to fill time that a stage would spend idle.
 class Stash {
  public:
-  Stash(Backend& backend, Index capacity) : backend_(backend), arena_(backend, capacity) {}
+  Stash(Context& context, Index capacity) : context_(context), arena_(context.backend, capacity) {}
 
-  void add(const Linear& layer, const Rows& rows, const Tensor& x, const Tensor& dy);
+  void add(const Linear& layer, const Rows& rows, const Linear::Input& x, const Tensor& dy);
   void finish();
   Index peak() const { return arena_.peak(); }
 
@@ -73,15 +78,15 @@ class Stash {
   struct Item {
     const Linear* layer;
     Rows rows;
-    Tensor x;
+    Linear::Input x;
     Tensor dy;
   };
 
   Tensor keep(const Tensor& tensor);
 
-  Backend& backend_;
+  Context& context_;
   Arena arena_;
-  std::vector<Item> items_;
+  std::vector<std::vector<Item>> items_;  // for each slice
 };
 
 }  // namespace vit

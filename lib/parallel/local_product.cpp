@@ -5,7 +5,7 @@ namespace {
 
 Tensor widened(Context& context, const Tensor& operand) {
   if (operand.dtype == DType::f32) return operand;
-  const Tensor wide = context.scratch.take(operand.rows, operand.cols, DType::f32);
+  const Tensor wide = context.scratch().take(operand.rows, operand.cols, DType::f32);
   context.run(Copy{.from = operand, .to = wide});
   return wide;
 }
@@ -14,9 +14,10 @@ Tensor widened(Context& context, const Tensor& operand) {
 
 void multiply(Context& context, const MatMul& product, const std::optional<Sliding>& window) {
   if (!window) return context.run(product);
-  assert(product.out.dtype == DType::f32 && product.accumulate == product.transpose_a);
+  assert(product.out.dtype == DType::f32 && (product.transpose_a || !product.accumulate));
+  if (product.transpose_a && !product.accumulate) context.run(Zero{product.out});  // a convolution always adds to dW
   using enum Convolve::Result;
-  const Arena::Scope scope(context.scratch);
+  const Arena::Scope scope(context.scratch());
   const Tensor a = widened(context, product.a);
   const Tensor b = widened(context, product.b);
   Convolve op = product.transpose_a   ? Convolve{.result = dw, .x = a, .w = product.out, .y = b}

@@ -10,11 +10,11 @@ Loss::Loss(Context& context, const Layout& layout, Index classes)
       counts_(context.place.index(stage_axes() - data_axes() - layout.samples) == 0) {}
 
 Tensor Loss::forward(const Tensor& logits, const Sample* samples, double smoothing, Arena& tape) const {
-  const Arena::Scope scope(context_.scratch);
+  const Arena::Scope scope(context_.scratch());
   const Collective gathering =
-      all_gather(context_.scratch.take(parts_.size() * logits.rows, kSummaryCols, DType::f32), 1);
+      all_gather(context_.scratch().take(parts_.size() * logits.rows, kSummaryCols, DType::f32), 1);
   context_.run(SummariseLogits{logits, samples, classes_.begin, parts_.piece(gathering)});
-  parts_.run(gathering);
+  context_.run(parts_, gathering);
   const Tensor d_logits = tape.take(logits.rows, logits.cols, context_.compute);
   context_.run(CrossEntropy{.logits = logits,
                             .samples = samples,

@@ -12,13 +12,13 @@ Norm::Norm(Context& context, const std::string& name, const Layout& layout, Inde
       eps_(static_cast<float>(eps)) {}
 
 Norm::Saved Norm::forward(const Tensor& x, Arena& tape) const {
-  const Arena::Scope scope(context_.scratch);
+  const Arena::Scope scope(context_.scratch());
   Tensor moments;
   if (features_.size() > 1) {
-    moments = context_.scratch.take(features_.size() * x.rows, kMomentCols, DType::f32);
+    moments = context_.scratch().take(features_.size() * x.rows, kMomentCols, DType::f32);
     const Collective gathering = all_gather(moments, 1);
     context_.run(RowMoments{x, features_.piece(gathering)});
-    features_.run(gathering);
+    context_.run(features_, gathering);
   }
   const Saved saved{.unit = tape.take(x.rows, x.cols, context_.compute),
                     .inv_std = tape.take(x.rows, 1, DType::f32),
@@ -35,12 +35,12 @@ Norm::Saved Norm::forward(const Tensor& x, Arena& tape) const {
 }
 
 void Norm::backward(const Saved& saved, const Tensor& dy, const Tensor& dx, const Copy& branch) const {
-  const Arena::Scope scope(context_.scratch);
+  const Arena::Scope scope(context_.scratch());
   Tensor sums;
   if (features_.size() > 1) {
-    sums = context_.scratch.take(dy.rows, 2, DType::f32);
+    sums = context_.scratch().take(dy.rows, 2, DType::f32);
     context_.run(LayerNormSums{dy, saved.unit, gain_.value, sums});
-    features_.run(all_reduce(sums));
+    context_.run(features_, all_reduce(sums));
   }
   context_.run(LayerNormBackward{.dy = dy,
                                  .unit = saved.unit,

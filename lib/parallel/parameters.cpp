@@ -23,16 +23,38 @@ Parameters::Parameters(const Config& config, const Place& place, Backend& backen
       groups_(groups),
       sharding_(groups.over({Axis::sharding})),
       compute_(operand_type(config.precision)),
+      wire_(config.parallel.reduce_gradients_in_fp32 ? DType::f32 : compute_),
       zero_stage_(sharding_.size() > 1 ? config.parallel.sharding_stage : 0),
       values_(backend),
       grads_(backend) {}
 
 const Parameter& Parameters::add(const ParameterSpec& spec) {
-  return parameters_.emplace_back(
-      Parameter{.spec = spec,
-                .rows = place_.shard(spec.rows),
-                .cols = place_.shard(spec.cols),
-                .group_rows = place_.shard(Split{spec.rows.count, spec.rows.unit, spec.rows.axes})});
+  const auto rows_under = [&](const Axes& axes) { return place_.shard(Split{spec.rows.count, spec.rows.unit, axes}); };
+  const Range group_rows = rows_under(spec.rows.axes);
+  const RowSplit tensor{&groups_.over(spec.gathered), rows_under(spec.rows.axes - spec.gathered).size(),
+                        spec.rows.unit};
+  return parameters_.emplace_back(Parameter{.spec = spec,
+                                            .rows = place_.shard(spec.rows),
+                                            .cols = place_.shard(spec.cols),
+                                            .group_rows = group_rows,
+                                            .splits = {tensor, {&sharding_, group_rows.size()}}});
+}
+
+bool Parameters::splits_rows(Level level) const {
+  return std::ranges::any_of(parameters_, [&](const Parameter& one) { return one.split(level).group->size() > 1; });
+}
+
+Index Parameters::largest_matrix(Level level) const {
+  Index largest = 0;
+  for (const Parameter& parameter : parameters_) {
+    if (parameter.spec.kind == ParameterSpec::Kind::matrix)
+      largest = std::max(largest, parameter.split(level).rows * parameter.cols.size());
+  }
+  return largest;
+}
+
+GradientSum Parameters::gradient_sum(Storage& storage, Index size) const {
+  return wire_ == DType::f32 ? GradientSum() : GradientSum(storage.take(1, size, wire_));
 }
 
 void Parameters::allocate() {
@@ -71,6 +93,7 @@ void Parameters::add_bucket(std::span<Parameter* const> members) {
   bucket.value = values_.take(1, size, DType::f32);
   bucket.grad = grads_.take(1, size, DType::f32);
   if (bucket.matrices && compute_ != DType::f32) bucket.rounded = values_.take(1, size, compute_);
+  if (bucket.matrices && bucket.summed->size() > 1) bucket.sum = gradient_sum(grads_, size);
 
   Index offset = 0;
   for (Parameter* parameter : members) {
@@ -100,6 +123,7 @@ void Parameters::add_sharded(Parameter& parameter) {
   bucket.value = flat(parameter.value);
   bucket.grad = flat(parameter.grad);
   if (compute_ != DType::f32) bucket.rounded = flat(own_operand);
+  if (zero_stage_ == 1 || bucket.summed->size() > 1) bucket.sum = gradient_sum(grads_, parameter.accumulator.size());
   sharded_.push_back(&parameter);
 }
 
@@ -136,16 +160,16 @@ void Parameters::expect_gradients(int microbatches) {
 void Parameters::note_gradient(const Parameter& matrix) {
   Bucket& bucket = buckets_[matrix.bucket];
   if (--bucket.awaited > 0) return;
-  bucket.summing = zero_stage_ == 1 ? sharding_.start(reduce_scatter(matrix.accumulator, 1))
-                                    : bucket.summed->start(all_reduce(bucket.grad));
+  zero_stage_ == 1 ? bucket.sum.start(backend_, sharding_, reduce_scatter(matrix.accumulator, 1))
+                   : bucket.sum.start(backend_, *bucket.summed, all_reduce(bucket.grad));
 }
 
 void Parameters::sum_gradients() {
   if (zero_stage_ == 1) {
     for (const Parameter* parameter : sharded_) {
       Bucket& bucket = buckets_[parameter->bucket];
-      bucket.summing.wait();
-      bucket.summing = bucket.summed->start(all_reduce(bucket.grad));
+      bucket.sum.finish(backend_);
+      bucket.sum.start(backend_, *bucket.summed, all_reduce(bucket.grad));
       const Tensor& all = parameter->accumulator;
       const Range own = parameter->rows.relative_to(parameter->group_rows);  // which the optimizer leaves zero
       backend_.run(Zero{all.row_range({0, own.begin})});
@@ -154,9 +178,9 @@ void Parameters::sum_gradients() {
   }
   for (Bucket& bucket : buckets_) {
     assert(!bucket.matrices || bucket.awaited == 0);
-    if (!bucket.matrices) bucket.summing = bucket.summed->start(all_reduce(bucket.grad));
+    if (!bucket.matrices) bucket.sum.start(backend_, *bucket.summed, all_reduce(bucket.grad));
   }
-  for (Bucket& bucket : buckets_) bucket.summing.wait();
+  for (Bucket& bucket : buckets_) bucket.sum.finish(backend_);
 }
 
 }  // namespace vit

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <array>
 #include <deque>
 #include <span>
 #include <string>
@@ -8,6 +9,7 @@
 #include "kernels/arena.hpp"
 #include "lib/comm/groups.hpp"
 #include "lib/config/config.hpp"
+#include "lib/parallel/gradient_sum.hpp"
 
 namespace vit {
 
@@ -19,12 +21,23 @@ struct ParameterSpec {
   Kind kind;
   Split rows;
   Split cols;
-  Axes summed;  // the axes that split the rows it sees and leave it whole, besides the data axes
+  Axes summed;    // the axes that split the rows it sees and leave it whole, besides the data axes
+  Axes gathered;  // the last of `rows.axes`, if they split a matrix only to store it
 
   Axes split() const { return rows.all_axes() + cols.all_axes(); }
 
   // The axes of its pipeline stage along which ranks hold equal copies.
   Axes replicated() const { return stage_axes() - split(); }
+};
+
+// A matrix may be stored in smaller shards than it is multiplied in: split by tensor axes, and inside that by ZeRO.
+enum class Level : std::uint8_t { tensor, zero };
+
+// The rows of a matrix that one level's group holds between its members.
+struct RowSplit {
+  Group* group = nullptr;
+  Index rows = 0;
+  Index unit = 1;  // of a member's share
 };
 
 // The shard of a parameter that one rank updates.
@@ -41,6 +54,9 @@ struct Parameter {
   Tensor operand;      // the value in the compute type, for `group_rows` or for `rows`
   Tensor accumulator;  // of the gradient over a step's microbatches, likewise
   std::size_t bucket;  // which holds `value`
+  std::array<RowSplit, 2> splits;
+
+  const RowSplit& split(Level level) const { return splits.at(static_cast<std::size_t>(level)); }
 };
 
 // One kind of state that training keeps for every parameter, such as the weights or Adam's mean.
@@ -59,7 +75,7 @@ struct Bucket {
   bool first_replica;  // whether this copy is the one that counts towards the gradient norm
   Index members = 1;
   Index awaited = 0;  // gradients of its members in this step
-  Pending summing;
+  GradientSum sum;
 };
 
 class Parameters {
@@ -76,6 +92,12 @@ class Parameters {
   Index grad_bytes() const { return grads_.bytes(); }
   bool keeps_operands() const { return zero_stage_ < 3; }
   bool keeps_accumulators() const { return zero_stage_ < 2; }
+  DType compute() const { return compute_; }
+  bool splits_rows(Level level) const;      // of any matrix
+  Index largest_matrix(Level level) const;  // in elements, once that level has gathered it
+
+  // For up to this many elements. If gradients travel in 16 bits, it takes a buffer for them from `storage`.
+  GradientSum gradient_sum(Storage& storage, Index size) const;
 
   std::vector<float> download(const Tensor& tensor) const;
   void set(const Parameter& parameter, std::span<const float> values);
@@ -100,6 +122,7 @@ class Parameters {
   Groups& groups_;
   Group& sharding_;
   DType compute_;
+  DType wire_;        // in which gradients travel
   Index zero_stage_;  // 0 without a `sharding` axis
   Storage values_;
   Storage grads_;

@@ -5,25 +5,8 @@ namespace {
 
 Axes& axes_that_store(UnsplitOperand& operand, Stored stored) {
   if (stored == Stored::whole) return operand.whole;
-  return stored == Stored::split_on_samples ? operand.on_samples : operand.on_tokens;
-}
-
-// SUMMA: each panel ends where either operand's next cut is, so that it has one owner on each side.
-void cut_panels(Range units, Index unit, const Mesh& mesh, PanelledOperand& x, PanelledOperand& w) {
-  const auto end_of = [&](const PanelledOperand& operand, int owner) {
-    return units.share(mesh.size(operand.axes), owner).end;
-  };
-  int x_owner = 0;
-  int w_owner = 0;
-  Index begin = units.begin;
-  do {
-    const Index end = std::min(end_of(x, x_owner), end_of(w, w_owner));
-    x.panels.push_back({Range{begin, end}.scaled(unit), x_owner});
-    w.panels.push_back({Range{begin, end}.scaled(unit), w_owner});
-    if (end == end_of(x, x_owner)) ++x_owner;
-    if (end == end_of(w, w_owner)) ++w_owner;
-    begin = end;
-  } while (begin < units.end);
+  if (stored == Stored::split_on_samples) return operand.on_samples;
+  return stored == Stored::split_on_tokens ? operand.on_tokens : operand.on_features;
 }
 
 }  // namespace
@@ -63,34 +46,34 @@ ProductPlan::ProductPlan(const Place& place, const Roles& roles, const Split& k,
     switch (role) {
       case Role::r:
         multiplied.samples.push_back(axis);
-        (stored == Stored::whole ? w_whole : w_panels.axes).push_back(axis);
+        (stored == Stored::whole ? w_whole : w_split).push_back(axis);
         break;
       case Role::n:
         n_axes.push_back(axis);
-        (stored == Stored::split_on_k ? x_panels.axes : axes_that_store(x_rows, stored)).push_back(axis);
+        axes_that_store(x_exchange, stored).push_back(axis);
         break;
       case Role::k:
         k_axes.push_back(axis);
-        axes_that_store(y_rows, stored).push_back(axis);
+        axes_that_store(y_exchange, stored).push_back(axis);
         break;
     }
   }
 
   // The axes whose role splits a dimension come first, and those that only store it split come inside them.
-  x = {multiplied.samples + x_rows.on_samples, multiplied.tokens + x_rows.on_tokens, k_axes + x_panels.axes};
-  y = {multiplied.samples + y_rows.on_samples, multiplied.tokens + y_rows.on_tokens, n_axes};
-  w_rows = {k.count, k.unit * taps, k_axes + w_panels.axes, mesh.canonical({Axis::sharding})};
+  const auto store = [&](UnsplitOperand& operand, const Split& features, const Axes& role_axes, Range& own) -> Layout {
+    const Range units = place.shard({0, features.count}, role_axes);
+    operand.units = units.size();
+    operand.unit = features.unit;
+    own = place.shard(units, operand.on_features).scaled(features.unit);
+    return {multiplied.samples + operand.on_samples, multiplied.tokens + operand.on_tokens,
+            role_axes + operand.on_features};
+  };
+  x = store(x_exchange, k, k_axes, x_features);
+  y = store(y_exchange, n, n_axes, y_features);
+  w_rows = {k.count, k.unit * taps, k_axes + w_split, mesh.canonical({Axis::sharding})};
   w_cols = {n.count, n.unit, n_axes};
   adds_bias = place.index(k_axes) == 0;
-
-  const Range units = place.shard({0, k.count}, k_axes);
-  x_panels.unit = k.unit;
-  w_panels.unit = w_rows.unit;
-  for (PanelledOperand* operand : {&x_panels, &w_panels}) {
-    operand->stored = place.shard(units, operand->axes).scaled(operand->unit);
-    if (x_panels.axes.empty()) operand->panels = {{units.scaled(operand->unit)}};  // one gather and one product
-  }
-  if (!x_panels.axes.empty()) cut_panels(units, k.unit, mesh, x_panels, w_panels);
+  even_k = k.count % mesh.size(k_axes) == 0;
 }
 
 Layout residual_layout(const Place& place) {

@@ -9,28 +9,18 @@
 
 namespace vit {
 
-// Who stores a part of K.
-struct Panel {
-  static constexpr int kShared = -1;  // every member has its share
-
-  Range k;
-  int owner = kShared;
-};
-
-// An operand that `axes` store split on K, so that it reaches the product in panels.
-struct PanelledOperand {
-  Axes axes;
-  Range stored;    // this rank's part of K
-  Index unit = 1;  // of the shares of a shared panel
-  std::vector<Panel> panels;
-};
-
 // An operand that the axes of one role leave unsplit: X for N, and Y for K. Going into the product it is gathered,
 // and coming out of it, as Y and dX do, it is summed.
 struct UnsplitOperand {
-  Axes whole;       // each rank has all of it
-  Axes on_samples;  // each rank has a share of its samples
-  Axes on_tokens;   // or of its tokens
+  Axes whole;        // each rank has all of it
+  Axes on_samples;   // each rank has a share of its samples,
+  Axes on_tokens;    // of its tokens,
+  Axes on_features;  // or of its features
+  Index units = 0;   // of the features that the rank multiplies
+  Index unit = 1;    // features that stay together, such as a head's
+
+  Axes split_axes() const { return on_samples + on_tokens + on_features; }
+  Axes axes() const { return whole + split_axes(); }
 };
 
 // What each axis does in one product. An axis that is not named repeats the work.
@@ -52,16 +42,18 @@ struct ProductPlan {
   // As stored.
   Layout x;
   Layout y;
+  Range x_features;  // this rank's
+  Range y_features;
   Split w_rows;  // ZeRO splits it further over `sharding`
   Split w_cols;
 
-  Layout multiplied;  // the rows, while they are
+  Layout multiplied;  // how the rows of X and Y are split during the matmul
   Axes w_whole;       // split those rows and keep W whole, and so must sum its gradient
-  UnsplitOperand x_rows;
-  UnsplitOperand y_rows;
-  PanelledOperand x_panels;  // both have the same panels, and at least one
-  PanelledOperand w_panels;
+  Axes w_split;       // split those rows and store W split on K, and so must gather it
+  UnsplitOperand x_exchange;
+  UnsplitOperand y_exchange;
   bool adds_bias;  // one rank does, of those whose results are summed
+  bool even_k;     // whether those ranks have equal shares of K
 };
 
 // How the residual stream is split: as the first product of a pair takes it, and as the second leaves it.

@@ -85,17 +85,17 @@ Tensor Relayout::run(const Rows& rows, const Tensor& from, Arena& home, DType dt
   const Held target = take(home, box(context_.place.rank(), to_));
   const auto sent_by = [&](int member) { return target.box.overlap(box(peers_[member], from_)); };
 
-  const Arena::Scope scope(context_.scratch);
+  const Arena::Scope scope(context_.scratch());
   messages_.clear();
   for (int member = 0; member < group_.size(); ++member) {
     if (member == group_.index()) continue;
     if (const Box leaving = source.box.overlap(box(peers_[member], to_)); !leaving.empty()) {
-      const Held parcel = take(context_.scratch, leaving);
+      const Held parcel = take(context_.scratch(), leaving);
       copy_overlap(context_, source, parcel);
       messages_.push_back({Message::Direction::send, member, parcel.tensor});
     }
     if (!sent_by(member).empty())
-      messages_.push_back({Message::Direction::receive, member, take(context_.scratch, sent_by(member)).tensor});
+      messages_.push_back({Message::Direction::receive, member, take(context_.scratch(), sent_by(member)).tensor});
   }
   Pending pending = group_.start(messages_);
   copy_overlap(context_, source, target);
@@ -108,7 +108,7 @@ Tensor Relayout::run(const Rows& rows, const Tensor& from, Arena& home, DType dt
 
 Tensor Relayout::run(const Rows& rows, const Tensor& from, DType dtype) const {
   const bool same = from_.samples == to_.samples && from_.tokens == to_.tokens && from_.features == to_.features;
-  return same && from.dtype == dtype ? from : run(rows, from, context_.scratch, dtype);
+  return same && from.dtype == dtype ? from : run(rows, from, context_.scratch(), dtype);
 }
 
 double Relayout::arriving(const Place& place, const Layout& from, const Layout& to, const Rows& rows, Index features) {

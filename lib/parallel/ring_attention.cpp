@@ -14,7 +14,7 @@ class RingAttention final : public SelfAttention {
   bool saves_qkv() const override { return true; }
 
   Saved forward(Range samples, const Qkv& qkv, const Dropout& dropout, Arena& tape) override {
-    Arena& scratch = context_.scratch;
+    Arena& scratch = context_.scratch();
     const Arena::Scope scope(scratch);
     AttentionShape shape = shape_of(samples);
     shape.queries = share(plan_.queries, sep_.index());
@@ -45,7 +45,7 @@ class RingAttention final : public SelfAttention {
 
   // The gradient of each block of keys follows it around, gathers every member's term, and takes one more step home.
   Qkv backward(const Saved& saved, const Tensor& d_out) override {
-    Arena& scratch = context_.scratch;
+    Arena& scratch = context_.scratch();
     const Attention& whole = saved.op;
     const AttentionShape& shape = whole.shape;
     const Qkv d_qkv = take_like(whole, context_.compute);
@@ -97,8 +97,8 @@ class RingAttention final : public SelfAttention {
   Range tokens_at(int turn) const { return share(plan_.tokens, member_at(turn)); }
 
   Tensor largest_block(const AttentionShape& shape, DType dtype) {
-    return context_.scratch.take(shape.samples.size() * share(plan_.tokens, 0).size(),
-                                 shape.heads.size() * 2 * plan_.head_dim, dtype);
+    return context_.scratch().take(shape.samples.size() * share(plan_.tokens, 0).size(),
+                                   shape.heads.size() * 2 * plan_.head_dim, dtype);
   }
 
   Tensor block(const Buffers& buffers, const AttentionShape& shape, int turn) const {

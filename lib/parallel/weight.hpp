@@ -4,38 +4,40 @@
 
 namespace vit {
 
-// A matrix as its product sees it. What ZeRO does not keep for the whole `sharding` group lives for one use.
+// A matrix as its matmul sees it: with all the rows that the rank multiplies, however few of them it stores.
+//
+// A microbatch's slices share what travels. The first slice fetches it and the last hands it on. They yield before
+// each use, so that the first cannot move on to the next matrix while others still need this one's buffer.
 class Weight {
  public:
-  Weight(Context& context, const ParameterSpec& spec)
-      : context_(context), parameter_(context.parameters.add(spec)), sharding_(context.groups.over({Axis::sharding})) {}
+  Weight(Context& context, const ParameterSpec& spec) : context_(context), parameter_(context.parameters.add(spec)) {}
 
-  Index cols() const { return parameter_.cols.size(); }
-  bool is_kept() const { return context_.parameters.keeps_operands(); }
+  bool is_stored() const { return !context_.gatherer.active(); }  // as it is multiplied
 
-  Tensor operand() const { return is_kept() ? parameter_.operand : context_.gatherer.gather(parameter_); }
-
-  // A microbatch's gradient is added to this, which then goes to `settle`.
-  Tensor accumulator() const {
-    if (context_.parameters.keeps_accumulators()) return parameter_.accumulator;
-    const Tensor zeros = context_.scratch.take(parameter_.group_rows.size(), cols(), DType::f32);
-    context_.run(Zero{zeros});
-    return zeros;
+  Tensor operand() const {
+    if (!is_stored()) context_.slices.yield();
+    if (context_.slices.index() == 0) operand_ = context_.gatherer.gather(parameter_);
+    return operand_;
   }
 
-  void settle(const Tensor& accumulator) const {
-    if (!context_.parameters.keeps_accumulators()) {
-      const Collective scattering = reduce_scatter(accumulator, 1);
-      sharding_.run(scattering);
-      context_.run(Copy{.from = sharding_.piece(scattering), .to = parameter_.grad, .plus = parameter_.grad});
-    }
-    context_.parameters.note_gradient(parameter_);
+  // Where a slice's gradient goes. `close_gradient` follows once it is there.
+  Scatterer::Target open_gradient() const {
+    if (context_.scatterer.active()) context_.slices.yield();
+    if (context_.slices.index() > 0) return {gradient_, true};
+    const Scatterer::Target target = context_.scatterer.open(parameter_);
+    gradient_ = target.gradient;
+    return target;
+  }
+
+  void close_gradient() const {
+    if (context_.slices.index() + 1 == context_.slices.count()) context_.scatterer.close(parameter_);
   }
 
  private:
   Context& context_;
   const Parameter& parameter_;
-  Group& sharding_;
+  mutable Tensor operand_;
+  mutable Tensor gradient_;
 };
 
 }  // namespace vit

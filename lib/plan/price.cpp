@@ -46,8 +46,8 @@ StagePrice price_stage(const Job& job, const Machine& machine, int stage) {
     if (axes == Axes{Axis::pp}) mark();
   };
   Worker worker(job, place.rank(), clock, clock.connector(place, on_exchange), kArenas);
-  // ZeRO stage 3 gathers ahead from the second step on.
-  for (int steps = worker.context().parameters.keeps_operands() ? 1 : 2; steps > 0; --steps) {
+  // Weights are gathered ahead from the second step on.
+  for (int steps = worker.context().gatherer.active() ? 2 : 1; steps > 0; --steps) {
     clock.reset();
     marks.clear();
     worker.step({.size = config.train.batch_size}, 1, 0, mark);

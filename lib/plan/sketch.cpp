@@ -2,6 +2,8 @@
 
 #include <cmath>
 
+#include "lib/parallel/slices.hpp"
+
 namespace vit {
 
 Sketch::Sketch(const Config& config, const Mesh& mesh, const Machine& machine)
@@ -11,8 +13,7 @@ Sketch::Sketch(const Config& config, const Mesh& mesh, const Machine& machine)
       context_(config, Place(mesh, 0), clock_, clock_.connector(Place(mesh, 0)), kPlenty),
       block_(context_, config, 0) {
   Parameters& parameters = context_.parameters;
-  parameters.allocate();
-  context_.gatherer.allocate(parameters, context_.storage);
+  context_.allocate();
   optimizer_.emplace(context_, config);
 
   parameters.expect_gradients(1);
@@ -40,29 +41,44 @@ Sketch::Rehearsal Sketch::rehearse(int microbatches) {
   const Range samples = context_.place.shard({0, config_.train.batch_size}, data_axes()).share(microbatches, 0);
   const StreamShard shard(context_.place, config_.model);
   const Tensor stream = Arena(clock_, kPlenty).take(shard.rows(samples).size(), shard.features().size(), DType::f32);
-  context_.scratch = Arena(clock_, kPlenty);
+  const SlicePlan slices(config_, mesh_, microbatches);
+  context_.scratches.clear();
+  for (int i = 0; i < slices.count(); ++i) context_.scratches.emplace_back(clock_, kPlenty);
   Arena tape(clock_, kPlenty);
   const Inputs inputs;
-  const Pass pass{inputs, samples, true, tape};
-  Block::Saved saved;
+  std::vector<Block::Saved> saved(slices.count());
   Rehearsal costs{.microbatches = microbatches, .stream_bytes = static_cast<double>(stream.bytes())};
+
+  const auto on_slices = [&](Stash* stash, const std::function<void(const Pass&, const Tensor&, Block::Saved&)>& work) {
+    context_.slices.run(slices.count(), [&](int slice) {
+      const Pass pass{inputs, slices.samples(samples, slice), true, tape, stash};
+      work(pass, shard.slice(stream, samples, pass.samples), saved[slice]);
+    });
+  };
+  const auto forward = [&](const Pass& pass, const Tensor& rows, Block::Saved& own) {
+    own = block_.forward(pass, rows);
+  };
+  const auto backward = [&](const Pass& pass, const Tensor& rows, Block::Saved& own) {
+    block_.backward(pass, own, rows);
+  };
+  const auto recompute = [&](const Pass& pass, const Tensor& rows, Block::Saved&) { block_.recompute(pass, rows); };
 
   // A step is one long walk for the gatherer, so there is always a next weight for it to fetch.
   const auto walk = [&](Stash* stash) {
     context_.gatherer.begin_walk(true);
     tape.clear();
-    costs.forward = timed([&] { saved = block_.forward(pass, stream); });
+    costs.forward = timed([&] { on_slices(nullptr, forward); });
     const double computing = clock_.spent().computing();
     const double seconds = timed([&] {
-      block_.backward({inputs, samples, true, tape, stash}, saved, stream);
+      on_slices(stash, backward);
       if (stash != nullptr) stash->finish();
     });
     costs.hiding = clock_.spent().computing() - computing;
     return seconds;
   };
-  if (last_.microbatches == 0 && !context_.parameters.keeps_operands()) walk(nullptr);  // teaches it the order
+  if (last_.microbatches == 0 && context_.gatherer.active()) walk(nullptr);  // teaches it the order
   if (mesh_.size(Axis::pp) > 1) {
-    Stash stash(clock_, kPlenty);
+    Stash stash(context_, kPlenty);
     costs.split_backward = walk(&stash);
     costs.stash_bytes = static_cast<double>(stash.peak());
     // The first and the last stage stand for the two that are furthest apart.
@@ -73,8 +89,8 @@ Sketch::Rehearsal Sketch::rehearse(int microbatches) {
   if (mesh_.size(Axis::pp) == 1) costs.split_backward = costs.backward;
   costs.tape_bytes = static_cast<double>(tape.peak());
   context_.gatherer.begin_walk(false);
-  costs.recompute = timed([&] { block_.recompute(pass, stream); });
-  costs.scratch_bytes = static_cast<double>(context_.scratch.peak());
+  costs.recompute = timed([&] { on_slices(nullptr, recompute); });
+  costs.scratch_bytes = static_cast<double>(context_.scratch().peak() * slices.count());
   return costs;
 }
 

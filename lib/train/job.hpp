@@ -4,6 +4,7 @@
 
 #include "lib/config/make_mesh.hpp"
 #include "lib/data/dataset.hpp"
+#include "lib/parallel/slices.hpp"
 #include "lib/pipeline/schedule.hpp"
 
 namespace vit {
@@ -18,12 +19,14 @@ struct Job {
                  // Microbatches beyond a replica's samples would always be empty.
                  .microbatches = static_cast<int>(std::min(config.parallel.num_microbatches,
                                                            ceil_div(config.train.batch_size, mesh.size(data_axes()))))},
+        slices(config, mesh, pipeline.microbatches),
         training(training_schedule(config.parallel.pp_schedule, pipeline)),
         evaluation(evaluation_schedule(pipeline)) {}
 
   Config config;
   Mesh mesh;
   PipelineShape pipeline;
+  SlicePlan slices;
   Schedule training;
   Schedule evaluation;
   std::optional<Data> data;  // if it is open already; otherwise a launch opens it

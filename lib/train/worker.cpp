@@ -12,9 +12,20 @@ namespace {
 
 // The layers have declared their parameters by the time that the optimizer is made.
 Context& with_parameters(Context& context) {
-  context.parameters.allocate();
-  context.gatherer.allocate(context.parameters, context.storage);
+  context.allocate();
   return context;
+}
+
+std::vector<Arena> make_replay(const Job& job, Backend& backend, Index bytes) {
+  std::vector<Arena> arenas;
+  for (int i = 0; job.config.parallel.recompute && i < job.slices.count(); ++i) arenas.emplace_back(backend, bytes);
+  return arenas;
+}
+
+Index highest_peak(const std::vector<Arena>& arenas) {
+  Index peak = 0;
+  for (const Arena& arena : arenas) peak = std::max(peak, arena.peak());
+  return peak;
 }
 
 }  // namespace
@@ -38,12 +49,12 @@ Footprint rehearse(const Job& job, int rank) {
 
 Worker::Worker(const Job& job, int rank, Backend& backend, Connect connect, const ArenaSizes& sizes)
     : job_(job),
-      context_(job.config, Place(job.mesh, rank), backend, std::move(connect), sizes.scratch),
+      context_(job.config, Place(job.mesh, rank), backend, std::move(connect), sizes.scratch, job.slices.count()),
       pipeline_(context_.groups.over({Axis::pp})),
       everyone_(context_.groups.over(all_axes())),
       stream_(context_.place, job.config.model),
-      replay_(backend, sizes.replay),
-      chunks_(make_chunks(context_, job.config, job.config.parallel.recompute ? &replay_ : nullptr)),
+      replay_(make_replay(job, backend, sizes.replay)),
+      chunks_(make_chunks(context_, job.config, replay_)),
       optimizer_(with_parameters(context_), job.config),
       loss_scale_(context_.compute),
       data_sets_(backend) {
@@ -60,35 +71,38 @@ Worker::Worker(const Job& job, int rank, Backend& backend, Connect connect, cons
 
   const StageSchedule& training = job.training[pipeline_.index()];
   const Index stream_rows = stream_.rows(microbatch(most.samples, 0)).size();
-  for (int i = 0; i < training.tapes; ++i) tapes_.push_back({Arena(backend, sizes.tape), {}});
-  for (int i = 0; i < training.stashes; ++i) stashes_.emplace_back(backend, sizes.stash);
+  for (int i = 0; i < training.tapes; ++i)
+    tapes_.push_back({Arena(backend, sizes.tape), std::vector<Vit::Saved>(job.slices.count())});
+  for (int i = 0; i < training.stashes; ++i) stashes_.emplace_back(context_, sizes.stash);
   for (int i = 0; i < std::max(training.mailboxes, job.evaluation[pipeline_.index()].mailboxes); ++i) {
     mailboxes_.push_back(context_.storage.take(stream_rows, stream_.features().size(), DType::f32));
   }
 }
 
 Footprint Worker::footprint() const {
-  ArenaSizes sizes{.scratch = context_.scratch.peak(), .replay = replay_.peak()};
+  ArenaSizes sizes{.scratch = highest_peak(context_.scratches), .replay = highest_peak(replay_)};
   for (const Tape& tape : tapes_) sizes.tape = std::max(sizes.tape, tape.arena.peak());
   for (const Stash& stash : stashes_) sizes.stash = std::max(sizes.stash, stash.peak());
-  Footprint footprint{
-      .parameters = context_.parameters.value_bytes(),
-      .gradients = context_.parameters.grad_bytes(),
-      .optimizer = optimizer_.bytes(),
-      .activations = sizes.tape * std::ssize(tapes_) + sizes.stash * std::ssize(stashes_) + sizes.replay,
-      .buffers = context_.storage.bytes() + sizes.scratch,
-      .arenas = sizes};
+  Footprint footprint{.parameters = context_.parameters.value_bytes(),
+                      .gradients = context_.parameters.grad_bytes(),
+                      .optimizer = optimizer_.bytes(),
+                      .activations = sizes.tape * std::ssize(tapes_) + sizes.stash * std::ssize(stashes_) +
+                                     sizes.replay * std::ssize(replay_),
+                      .buffers = context_.storage.bytes() + sizes.scratch * job_.slices.count(),
+                      .arenas = sizes};
   for (const auto& [axes, group] : context_.groups.all()) {
     if (group.size() > 1) footprint.sent[axes] = group.bytes_sent();
   }
   return footprint;
 }
 
-// The batch is split over the data axes, then into microbatches, and then over the tensor axes.
+// The batch is split over the data axes, then into microbatches and their slices, and then over the tensor axes.
 BatchNeeds Worker::needs(Index batch_size) const {
   BatchNeeds needs{context_.place.shard({0, batch_size}, data_axes()), {}};
-  for (int i = 0; i < job_.pipeline.microbatches; ++i)
-    needs.images.push_back(chunks_.front().images_of(microbatch(needs.samples, i)));
+  for (int i = 0; i < job_.pipeline.microbatches; ++i) {
+    for (int slice = 0; slice < job_.slices.count(); ++slice)
+      needs.images.push_back(chunks_.front().images_of(job_.slices.samples(microbatch(needs.samples, i), slice)));
+  }
   return needs;
 }
 
@@ -116,6 +130,7 @@ Totals Worker::step(const Batch& batch, Index number, double lr, const std::func
     context_.run(Zero{context_.totals});
     context_.parameters.expect_gradients(job_.pipeline.microbatches);
     execute(job_.training, true);
+    context_.scatterer.finish();
     context_.parameters.sum_gradients();
     if (inspect) inspect();
     optimizer_.measure_gradients();
@@ -197,12 +212,16 @@ void Worker::run(const Task& task, bool training) {
   using enum Task::Kind;
   if (task.kind == backward_weight) return stashes_[task.stash].finish();
   Tape& tape = tapes_[task.tape];
-  const Tensor stream = mailbox(task.mailbox, task.microbatch);
-  const Pass pass{inputs_, microbatch(inputs_.positions, task.microbatch), training, tape.arena,
-                  task.kind == backward_input ? &stashes_[task.stash] : nullptr};
-  if (task.kind != forward) return chunks_[task.chunk].backward(pass, stream, tape.saved);
-  tape.arena.clear();
-  chunks_[task.chunk].forward(pass, stream, tape.saved);
+  if (task.kind == forward) tape.arena.clear();
+  const Range samples = microbatch(inputs_.positions, task.microbatch);
+  const Vit& chunk = chunks_[task.chunk];
+  context_.slices.run(job_.slices.count(), [&](int slice) {
+    const Pass pass{inputs_, job_.slices.samples(samples, slice), training, tape.arena,
+                    task.kind == backward_input ? &stashes_[task.stash] : nullptr};
+    const Tensor stream = stream_.slice(mailbox(task.mailbox, task.microbatch), samples, pass.samples);
+    task.kind == forward ? chunk.forward(pass, stream, tape.saved[slice])
+                         : chunk.backward(pass, stream, tape.saved[slice]);
+  });
 }
 
 }  // namespace vit

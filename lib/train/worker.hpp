@@ -16,7 +16,7 @@ namespace vit {
 class CudaBackend;
 
 struct ArenaSizes {
-  Index scratch = 0;
+  Index scratch = 0;  // of one slice, as `replay` is
   Index tape = 0;
   Index replay = 0;
   Index stash = 0;
@@ -65,7 +65,7 @@ class Worker {
  private:
   struct Tape {
     Arena arena;
-    Vit::Saved saved;
+    std::vector<Vit::Saved> saved;  // for each slice
   };
 
   BatchNeeds needs(Index batch_size) const;
@@ -83,7 +83,7 @@ class Worker {
   Group& pipeline_;
   Group& everyone_;
   StreamShard stream_;
-  Arena replay_;
+  std::vector<Arena> replay_;  // for each slice, under `recompute`
   std::vector<Vit> chunks_;
   Optimizer optimizer_;
   LossScale loss_scale_;

@@ -22,7 +22,8 @@ GRIDS = {
     "3d": [[2, 2, 2], [3, 3, 3], [4, 4, 4]],
 }
 
-# Elements over the four products, of their inputs, their weights and their outputs.
+# Elements of the residual stream, and over the four products, of their inputs, their weights and their outputs.
+S = BATCH * TOKENS * WIDTH
 X = BATCH * TOKENS * (3 * WIDTH + MLP)
 W = 4 * WIDTH**2 + 2 * WIDTH * MLP
 Y = BATCH * TOKENS * (5 * WIDTH + MLP)
@@ -31,11 +32,11 @@ Y = BATCH * TOKENS * (5 * WIDTH + MLP)
 def formula(mode: str, grid: list[int]) -> float:
     q = grid[-1]
     if mode == "1d":
-        return 8 * (q - 1) / q * BATCH * TOKENS * WIDTH
+        return 8 * (q - 1) / q * S
     if mode == "3d":
         return (q - 1) / q**3 * (3 * X + 3 * W + 2 * Y)
     depth = grid[0] if mode == "2.5d" else 1
-    return 3 * (q - 1) / q**2 * (X / depth + W) + 2 * (depth - 1) / depth * W / q**2
+    return (q - 1) / q**2 * (10 * S / depth + 3 * W) + 2 * (depth - 1) / depth * W / q**2
 
 
 def counted(settings: list[str], layers: int) -> int:

@@ -51,16 +51,17 @@ std::vector<Shard> convolve(const Job& job, int rank, const Equipment& equipment
     return tensor;
   };
   const Range samples = place.shard(kSamples, plan.multiplied.samples);
-  const Shard x = drawn(1001, samples.scaled(window.inputs()), plan.x_panels.stored);
+  const Shard x = drawn(1001, samples.scaled(window.inputs()), plan.x_features);
   const Shard dy = drawn(1002, samples.scaled(window.outputs()), place.shard(plan.w_cols));
   const Rows rows{kSamples, {0, window.outputs()}};
   context.parameters.expect_gradients(1);
-  const Tensor y = layer.forward(rows, upload(x), context.scratch, DType::f32);
+  const Tensor y = layer.forward(rows, upload(x), context.scratch(), DType::f32);
   const Tensor dx = layer.backward(rows, upload(x), upload(dy), DType::f32, nullptr);
 
   // `plan-conv` prices the same plan. An all-reduce's 2 (p - 1) messages are padded to whole elements when they travel.
   const ProductCost cost(place, plan, {kSamples, {0, window.inputs()}}, rows, true);
-  for (const auto& [axes, bytes] : {std::pair{plan.y_rows.whole, cost.y_sent}, {plan.x_rows.whole, cost.dx_sent}}) {
+  for (const auto& [axes, bytes] :
+       {std::pair{plan.y_exchange.whole, cost.y_sent}, {plan.x_exchange.whole, cost.dx_sent}}) {
     const Index unit = std::max<Index>(1, 2 * size_of(DType::f32) * (job.mesh.size(axes) - 1));
     CHECK(context.groups.over(axes).bytes_sent() == round_up(std::llround(bytes), unit));
   }

@@ -133,6 +133,18 @@ TEST_CASE("ZeRO, split tokens and recompute match one rank", "[.][8 ranks]") {
              "pp_size=2 num_microbatches=3 pp_schedule=zero_bubble recompute=true sharding_size=2 sharding_stage=3"});
 }
 
+TEST_CASE("slices, kept operands and the types on the wire match one rank", "[.][8 ranks]") {
+  for (const std::string layout :
+       {"tp_size=3", "tp_size=2 sequence_parallel=true sep_size=2", "tp_mode=2d tp_size=6", "tp_mode=2.5d tp_size=8",
+        "tp_mode=3d tp_size=8", "tp_mode=2d tp_size=4 sharding_size=2 sharding_stage=3 recompute=true",
+        "tp_mode=3d tp_size=4 pp_size=2 pp_schedule=zero_bubble", "sharding_size=3 sharding_stage=3 dp_size=2"}) {
+    const std::string sliced = layout + " train.batch_size=27 num_microbatches=2 num_slices=3 ";
+    check_all({sliced, sliced + "keep_gathered=all precision=bf16 reduce_gradients_in_fp32=false"});
+  }
+  check_all({"tp_mode=3d tp_size=8 precision=fp16 reduce_activations_in_fp32=true keep_gathered=inputs",
+             "sharding_size=2 dp_size=2 precision=fp16 reduce_gradients_in_fp32=false"});
+}
+
 TEST_CASE("the patch embedding and a stem match one rank with every strategy", "[.][8 ranks]") {
   const std::array layouts{"tp_mode=2d tp_size=6", "tp_mode=3d tp_size=8",
                            "tp_size=3 sequence_parallel=true sep_size=2", "tp_mode=2.5d tp_size=8 precision=bf16",
@@ -178,6 +190,8 @@ TEST_CASE("drawn shapes, grids and orders match one rank", "[.][12 ranks]") {
     words += draw(0, 1) == 1 ? " sep_mode=ring_attn" : "";
     words += draw(0, 1) == 1 ? " recompute=true" : "";
     words += done % 2 == 0 ? " model.drop_path_rate=0.4" : "";
+    words += fmt::format(" num_slices={} keep_gathered={}", 1 + done % 3,
+                         std::array{"none", "inputs", "weights", "all"}[done / 3 % 4]);
     words += done % 5 == 0 ? " train.weight_average=0.5" : "";
     for (const auto& [key, least, most] : {std::tuple{"sharding_stage", 1, 3},
                                            {"num_microbatches", 1, 5},
@@ -215,7 +229,8 @@ TEST_CASE("evaluation scores each image once, also where ranks have none", "[.][
   std::vector<Totals> scores;
   for (const std::string words :
        {"", "dp_size=3", "dp_size=2 pp_size=2 num_microbatches=3 train.batch_size=6",
-        "tp_mode=3d tp_size=8 train.batch_size=2", "sep_size=2 tp_size=2 sequence_parallel=true"}) {
+        "tp_mode=3d tp_size=8 train.batch_size=2", "tp_mode=2d tp_size=4 train.batch_size=5 num_slices=2",
+        "sep_size=2 tp_size=2 sequence_parallel=true"}) {
     on_layout(words, [&](const Job& job, const World& ranks) {
       Launch launch(job, ranks, ranks.connector());
       Loader loader = launch.worker().loader(*data.train, Loader::Use::evaluation);
@@ -248,7 +263,7 @@ class Forgetful final : public Transport {
 TEST_CASE("verify fails when a reduction is missing", "[.][8 ranks]") {
   using enum Collective::Kind;
   for (const auto& fault : {std::pair{"dp_size=2", all_reduce},
-                            {"tp_mode=2d tp_size=2 tp_grid=[1,2] precision=bf16", reduce},
+                            {"tp_mode=2d tp_size=2 tp_grid=[2,1] precision=bf16", reduce_scatter},
                             {"sharding_size=2 sharding_stage=2", reduce_scatter}}) {
     on_layout(fault.first, [&](const Job& job, const World& ranks) {
       const Connect connect = [&](const std::vector<int>& members) {

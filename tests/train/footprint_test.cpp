@@ -55,5 +55,53 @@ TEST_CASE("1D sends what Megatron's formula gives", "[train]") {
   CHECK(footprint("tp_size=2").all_sent() == all_reduced + summaries + Index{sizeof(Totals)});
 }
 
+// What one more block adds, in bytes for each element of the stream (S) and of the block's matrices (W).
+TEST_CASE("a block sends what each mode's formula gives", "[train]") {
+  constexpr double kStream = 64.0 * 65 * 256;
+  constexpr double kMatrices = 256.0 * (4 * 256 + 2 * 512);
+  struct Case {
+    std::string words;
+    double stream;
+    double matrices;
+  };
+  // In bf16, on axes of 2. A rank sends half of what its group gathers or reduce-scatters. In 2D that is S / 2 ten
+  // times, and W / 2 twice in bf16 and once in fp32.
+  const std::vector<Case> cases{{"tp_size=2", 8, 0},
+                                {"tp_size=2 reduce_activations_in_fp32=true", 16, 0},
+                                {"tp_mode=2d tp_size=4", 5, 2},
+                                {"tp_mode=2d tp_size=4 num_slices=8", 5, 2},
+                                {"tp_mode=2d tp_size=4 reduce_gradients_in_fp32=false", 5, 1.5},
+                                {"tp_mode=2d tp_size=4 keep_gathered=inputs", 4, 2},
+                                {"tp_mode=2d tp_size=4 num_microbatches=2", 5, 4},
+                                {"tp_mode=2d tp_size=4 num_microbatches=2 keep_gathered=weights", 5, 2.5},
+                                {"tp_mode=2.5d tp_size=8", 2.5, 3},
+                                {"dp_size=2 reduce_gradients_in_fp32=false", 0, 2}};
+  for (const auto& [words, stream, matrices] : cases) {
+    INFO(words);
+    const std::string job = "precision=bf16 train.batch_size=64 " + words + " model.num_hidden_layers=";
+    const auto sent = static_cast<double>(footprint(job + "3").all_sent() - footprint(job + "2").all_sent());
+    const double wanted = stream * kStream + matrices * kMatrices;
+    CHECK(sent >= wanted);
+    CHECK(sent < 1.03 * wanted);  // LayerNorm's statistics, and the vectors' gradients
+  }
+}
+
+TEST_CASE("slices hold each sample once, and take no more memory on the tape", "[train]") {
+  const Job job(config_of("tp_mode=3d tp_size=12 train.batch_size=100 num_slices=3"), std::nullopt);
+  for (Index size = 0; size <= 100; ++size) {
+    Index next = 7;
+    for (int slice = 0; slice < job.slices.count(); ++slice) {
+      const Range samples = job.slices.samples({7, 7 + size}, slice);
+      CHECK(samples.begin == next);
+      CHECK(samples.size() <= job.slices.samples({0, 100}, slice).size());
+      next = samples.end;
+    }
+    CHECK(next == 7 + size);
+  }
+  CHECK(Job(config_of("tp_size=2"), std::nullopt).slices.count() == 4);
+  CHECK(Job(config_of("dp_size=2"), std::nullopt).slices.count() == 1);
+  CHECK(footprint("tp_size=2").activations < footprint("tp_size=2 num_slices=1").activations * 101 / 100);
+}
+
 }  // namespace
 }  // namespace vit::test
