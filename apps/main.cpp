@@ -82,7 +82,9 @@ int run(int argc, const char* const* argv, const World& world) {
     case Command::describe:
       answer(world, [&, job = make_job(arguments, world)](std::ostream& out) {
         warn(job.config);
-        (json ? describe_as_json : describe_as_table)(job, arguments.ranks_per_host, out);
+        const Hosts hosts = fill_hosts(job.mesh.ranks(), arguments.ranks_per_host.value_or(job.mesh.ranks()));
+        (json ? describe_as_json : describe_as_table)(job.placed({job.config.device == Device::cuda, hosts}),
+                                                      arguments.ranks_per_host, out);
       });
       break;
     case Command::plan:

@@ -8,6 +8,12 @@ namespace vit {
 
 using Hosts = std::vector<Index>;  // for each rank, a number that stands for its host
 
+// Where a job's ranks run.
+struct Placement {
+  bool on_gpus = false;
+  Hosts hosts;  // empty if there is only one
+};
+
 // Hosts that are filled one after another, as mpirun and srun do by default.
 inline Hosts fill_hosts(int ranks, int ranks_per_host) {
   Hosts hosts(ranks);

@@ -6,7 +6,7 @@
 
 namespace vit {
 
-SlicePlan::SlicePlan(const Config& config, const Mesh& mesh, int microbatches) {
+SlicePlan::SlicePlan(const Config& config, const Mesh& mesh, int microbatches, const Placement& placement) {
   constexpr Index kMostSlices = 4;   // the first slice's computing and the last one's traffic cannot be hidden
   constexpr Index kLeastRows = 256;  // of a slice's matmuls, below which they slow down more than overlap gains
   const ProductPlan plan(Place(mesh, 0), mode_roles(mesh, Half::first), {}, {});
@@ -14,11 +14,13 @@ SlicePlan::SlicePlan(const Config& config, const Mesh& mesh, int microbatches) {
   unit_ = std::lcm(mesh.size(plan.x.samples), mesh.size(plan.y.samples));
   units_ = ceil_div(samples, unit_);
 
-  // Ring attention hides its own traffic.
-  const bool trades_heads = mesh.size(Axis::sep) > 1 && config.parallel.sep_mode == SepMode::all_to_all;
-  const bool activations_travel = trades_heads || mesh.size(plan.x_exchange.axes() + plan.y_exchange.axes()) > 1;
+  // Ring attention hides its own traffic. Within a CPU host, the cores that compute also move the data.
+  const Axes trading = config.parallel.sep_mode == SepMode::all_to_all ? Axes{Axis::sep} : Axes{};
+  const Axes axes = plan.x_exchange.axes() + plan.y_exchange.axes() + trading;
+  const bool overlaps = mesh.size(axes) > 1 &&
+                        (placement.on_gpus || (!placement.hosts.empty() && crosses_hosts(mesh, axes, placement.hosts)));
   const Index rows = plan.multiplied.shard(Place(mesh, 0), {{0, samples}, {0, config.model.tokens()}}).size();
-  const Index automatic = activations_travel ? std::clamp<Index>(rows / kLeastRows, 1, kMostSlices) : 1;
+  const Index automatic = overlaps ? std::clamp<Index>(rows / kLeastRows, 1, kMostSlices) : 1;
   count_ = static_cast<int>(std::min(config.parallel.num_slices.value_or(automatic), units_));
 }
 

@@ -3,14 +3,14 @@
 #pragma once
 
 #include "lib/config/config.hpp"
-#include "lib/mesh/mesh.hpp"
+#include "lib/mesh/topology.hpp"
 
 namespace vit {
 
 // How a job cuts its microbatches. All ranks have the same number of slices, of which some may be empty.
 class SlicePlan {
  public:
-  SlicePlan(const Config& config, const Mesh& mesh, int microbatches);
+  SlicePlan(const Config& config, const Mesh& mesh, int microbatches, const Placement& placement);
 
   int count() const { return count_; }
 

@@ -8,9 +8,15 @@
 
 #include "kernels/backend.hpp"
 #include "lib/comm/groups.hpp"
+#include "lib/mesh/topology.hpp"
 #include "lib/plan/machine.hpp"
 
 namespace vit {
+
+inline Placement placement_on(const Machine& machine, int ranks) {
+  if (machine.device == Device::cuda) return {.on_gpus = true};
+  return {.hosts = fill_hosts(ranks, static_cast<int>(machine.ranks_per_host))};
+}
 
 // Where a rank's time went, in seconds, and what it did in that time.
 struct Spent {

@@ -68,6 +68,7 @@ class Kinds {
 
   Kinds(const Job& job, const Machine& machine, Index& budget)
       : short_(shorten(job.config), job.mesh.ranks() / job.pipeline.stages), machine_(machine), budget_(budget) {
+    short_.slices = job.slices;
     kind_at({});
     const Mesh& mesh = short_.mesh;
     for (const int rank : Place(mesh, 0).members(messaging_)) {
@@ -140,7 +141,8 @@ class Kinds {
 
 }  // namespace
 
-Price price(const Job& job, const Machine& machine) {
+Price price(const Job& unplaced, const Machine& machine) {
+  const Job job = unplaced.placed(placement_on(machine, unplaced.mesh.ranks()));
   std::vector<StagePrice> stages;
   Price whole;
   double busy = 0;
@@ -167,7 +169,8 @@ Price price(const Job& job, const Machine& machine) {
 }
 
 // The rank with the largest shards need not be the busiest: one with a small share of a sum sends more of it.
-Price over_all_ranks(Price price, const Job& job, const Machine& machine, Index& budget) {
+Price over_all_ranks(Price price, const Job& unplaced, const Machine& machine, Index& budget) {
+  const Job job = unplaced.placed(placement_on(machine, unplaced.mesh.ranks()));
   const Kinds kinds(job, machine, budget);
   const Index effort = (price.calls + kSetUp * job.config.model.num_hidden_layers) / job.pipeline.stages;
   std::set<std::vector<Index>> seen;  // inner stages with equally long chunks send the same

@@ -9,6 +9,7 @@ namespace vit {
 Sketch::Sketch(const Config& config, const Mesh& mesh, const Machine& machine)
     : config_(config),
       mesh_(mesh),
+      placement_(placement_on(machine, mesh.ranks())),
       clock_(machine, config.precision),
       context_(config, Place(mesh, 0), clock_, clock_.connector(Place(mesh, 0)), kPlenty),
       block_(context_, config, 0) {
@@ -41,7 +42,7 @@ Sketch::Rehearsal Sketch::rehearse(int microbatches) {
   const Range samples = context_.place.shard({0, config_.train.batch_size}, data_axes()).share(microbatches, 0);
   const StreamShard shard(context_.place, config_.model);
   const Tensor stream = Arena(clock_, kPlenty).take(shard.rows(samples).size(), shard.features().size(), DType::f32);
-  const SlicePlan slices(config_, mesh_, microbatches);
+  const SlicePlan slices(config_, mesh_, microbatches, placement_);
   context_.scratches.clear();
   for (int i = 0; i < slices.count(); ++i) context_.scratches.emplace_back(clock_, kPlenty);
   Arena tape(clock_, kPlenty);

@@ -47,6 +47,7 @@ class Sketch {
 
   const Config& config_;
   const Mesh& mesh_;
+  Placement placement_;
   Clock clock_;
   Context context_;
   Block block_;

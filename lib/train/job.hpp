@@ -19,9 +19,16 @@ struct Job {
                  // Microbatches beyond a replica's samples would always be empty.
                  .microbatches = static_cast<int>(std::min(config.parallel.num_microbatches,
                                                            ceil_div(config.train.batch_size, mesh.size(data_axes()))))},
-        slices(config, mesh, pipeline.microbatches),
+        slices(config, mesh, pipeline.microbatches, {.on_gpus = config.device == Device::cuda}),
         training(training_schedule(config.parallel.pp_schedule, pipeline)),
         evaluation(evaluation_schedule(pipeline)) {}
+
+  // The same job, once it is known where it runs.
+  Job placed(const Placement& placement) const {
+    Job job = *this;
+    job.slices = {config, mesh, pipeline.microbatches, placement};
+    return job;
+  }
 
   Config config;
   Mesh mesh;

@@ -39,12 +39,12 @@ void require_same_config(const World& world, Config config) {
 }  // namespace
 
 Launch::Launch(const Job& job, const World& world, const Connect& connect, Index other_bytes, LaunchOptions options)
-    : job_(job), world_(world), console_(console_style(world)) {
+    : job_(job.placed({.on_gpus = true})), world_(world), console_(console_style(world)) {
   const Config& config = job.config;
   Footprint footprint;
   world.together([&] {
     data_ = job.data ? *job.data : open_data(config);
-    footprint = rehearse(job, world.rank());
+    footprint = rehearse(job_, world.rank());  // for the check of a GPU's memory
     data_checksum_ = checksum_of(data_);
   });
   require_same(world, data_checksum_, "data");
@@ -52,13 +52,17 @@ Launch::Launch(const Job& job, const World& world, const Connect& connect, Index
   cores_ = survey_cores(world);
   hosts_ = survey_hosts(world);
   equipment_ = equip(config, world, connect, cores_.threads, footprint, other_bytes);
+  if (equipment_.on_cpu) {
+    job_ = job.placed({.hosts = hosts_});
+    footprint = rehearse(job_, world.rank());
+  }
   check_host_memory(world, options.host_bytes + (equipment_.on_cpu ? footprint.memory() + other_bytes : 0));
   if (config.profile) {
     timed_ = recorder_.watch(backend());
-    equipment_.connect = recorder_.watch(equipment_.connect, Place(job.mesh, world.rank()));
+    equipment_.connect = recorder_.watch(equipment_.connect, Place(job_.mesh, world.rank()));
   }
   worker_ =
-      std::make_unique<Worker>(job, world.rank(), timed_ ? *timed_ : backend(), equipment_.connect, footprint.arenas);
+      std::make_unique<Worker>(job_, world.rank(), timed_ ? *timed_ : backend(), equipment_.connect, footprint.arenas);
   if (!config.profile) worker_->prefetch_on(equipment_.gpu);
 
   if (!options.first_weights) return;

@@ -49,7 +49,7 @@ class Launch {
  private:
   Index data_threads() const { return job_.config.data.threads.value_or(cores_.threads); }
 
-  const Job& job_;
+  Job job_;  // as it is placed
   const World& world_;
   Console console_;
   Data data_;

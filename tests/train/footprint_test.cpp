@@ -98,9 +98,19 @@ TEST_CASE("slices hold each sample once, and take no more memory on the tape", "
     }
     CHECK(next == 7 + size);
   }
-  CHECK(Job(config_of("tp_size=2"), std::nullopt).slices.count() == 4);
-  CHECK(Job(config_of("dp_size=2"), std::nullopt).slices.count() == 1);
-  CHECK(footprint("tp_size=2").activations < footprint("tp_size=2 num_slices=1").activations * 101 / 100);
+  CHECK(footprint("tp_size=2 num_slices=4").activations < footprint("tp_size=2").activations * 101 / 100);
+}
+
+TEST_CASE("microbatches are sliced only where activations can travel during computing", "[train]") {
+  const auto slices = [](const std::string& words, const Placement& placement) {
+    return Job(config_of(words), 4).placed(placement).slices.count();
+  };
+  CHECK(slices("tp_size=2", {.on_gpus = true}) == 4);
+  CHECK(slices("tp_size=2 train.batch_size=16", {.on_gpus = true}) == 2);
+  CHECK(slices("tp_size=1", {.on_gpus = true}) == 1);
+  CHECK(slices("tp_size=2", {.hosts = fill_hosts(4, 2)}) == 1);
+  CHECK(slices("tp_size=4", {.hosts = fill_hosts(4, 2)}) == 4);
+  CHECK(slices("tp_size=4 num_slices=3", {}) == 3);
 }
 
 }  // namespace
