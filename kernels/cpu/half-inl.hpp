@@ -50,7 +50,8 @@ HWY_INLINE void store_bf16_natively(D d, hn::Vec<D> value, std::uint16_t* to) {
 #if HWY_ARCH_X86 && HWY_TARGET <= HWY_AVX3
   const hn::Rebind<std::uint16_t, D> halves;
   auto rounded = hn::Zero(halves);
-  asm("vcvtneps2bf16 %1, %0" : "=v"(rounded.raw) : "v"(value.raw));
+  // Volatile, or the compiler may run it before the test of whether the CPU has it.
+  asm volatile("vcvtneps2bf16 %1, %0" : "=v"(rounded.raw) : "v"(value.raw));
   hn::StoreU(rounded, halves, to);
   static_cast<void>(d);
 #else

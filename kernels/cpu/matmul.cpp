@@ -13,7 +13,7 @@
 namespace vit::cpu {
 namespace {
 
-// The height of a block. A slice of its part of a, and the next slice, should stay in the second-level cache.
+// The height of a block. A chunk of its part of a, and the next chunk, should stay in the second-level cache.
 constexpr Index kBlockTiles = 22;
 constexpr Index kTransposedBlockTiles = 44;
 

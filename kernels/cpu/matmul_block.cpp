@@ -1,4 +1,4 @@
-// A block is cut into slices of the inner dimension, and each slice into strips of columns. A slice of a stays in the
+// A block is cut into chunks of the inner dimension, and each chunk into strips of columns. A chunk of a stays in the
 // second-level cache while all strips of b pass over it.
 #include "kernels/cpu/matmul_block.hpp"
 
@@ -10,19 +10,19 @@
 namespace vit::cpu {
 namespace {
 
-// Each further slice sends the sums through memory once more. A transposed a is packed, and so is in cache twice.
-constexpr Index kSliceWords = 768;
-constexpr Index kTransposedSliceWords = 128;
+// Each further chunk sends the sums through memory once more. A transposed a is packed, and so is in cache twice.
+constexpr Index kChunkWords = 768;
+constexpr Index kTransposedChunkWords = 128;
 
 struct Workspaces {
   Workspace a, b, sums, bias;
 };
 thread_local Workspaces workspaces;
 
-// Slices are about equally long, and whole steps of the inner loop. Those along the rows of a are whole cache lines.
-Index slice_words_for(Index words, bool transpose_a) {
-  const Index slices = ceil_div(words, transpose_a ? kTransposedSliceWords : kSliceWords);
-  return round_up(ceil_div(words, slices), transpose_a ? 8 : 16);
+// Chunks are about equally long, and whole steps of the inner loop. Those along the rows of a are whole cache lines.
+Index chunk_words_for(Index words, bool transpose_a) {
+  const Index chunks = ceil_div(words, transpose_a ? kTransposedChunkWords : kChunkWords);
+  return round_up(ceil_div(words, chunks), transpose_a ? 8 : 16);
 }
 
 Tensor part(const Tensor& stored, Range rows, Range cols, bool transposed = false) {
@@ -77,42 +77,42 @@ class BlockMultiplier {
       : op_(op), block_(block), next_(next), packed_b_(packed_b) {}
 
   void run() const {
-    for (Index slice = 0; slice < slices_; ++slice) {
-      const Tensor a = words_of_a(slice);
+    for (Index chunk = 0; chunk < chunks_; ++chunk) {
+      const Tensor a = words_of_a(chunk);
       for (Index strip = 0; strip < strips_; ++strip) {
-        Prefetcher::Tensors wanted = needed_after(slice, strip);
+        Prefetcher::Tensors wanted = needed_after(chunk, strip);
         Prefetcher ahead(wanted);
-        const Tensor b = words_of_b(slice, strip);
-        multiply(a, b, slice, strip, ahead);
+        const Tensor b = words_of_b(chunk, strip);
+        multiply(a, b, chunk, strip, ahead);
         if (op_.b_sums.given() && block_.rows.begin == 0) add_to_b_sums(b, cols_of(block_, strip), ahead);
       }
     }
   }
 
  private:
-  Range inner_of(const MatMulBlock& block, Index slice) const {
-    const Range words = Range{slice, slice + 1}.scaled(slice_words_).scaled(size_of(DType::f32) / size_of(word_));
+  Range inner_of(const MatMulBlock& block, Index chunk) const {
+    const Range words = Range{chunk, chunk + 1}.scaled(chunk_words_).scaled(size_of(DType::f32) / size_of(word_));
     return block.inner.overlap({block.inner.begin + words.begin, block.inner.begin + words.end});
   }
   Range cols_of(const MatMulBlock& block, Index strip) const {
     return block.cols.overlap({block.cols.begin + strip * width_, block.cols.begin + (strip + 1) * width_});
   }
-  Tensor a_of(const MatMulBlock& block, Index slice) const {
-    return part(op_.a, block.rows, inner_of(block, slice), op_.transpose_a);
+  Tensor a_of(const MatMulBlock& block, Index chunk) const {
+    return part(op_.a, block.rows, inner_of(block, chunk), op_.transpose_a);
   }
-  Tensor b_of(const MatMulBlock& block, Index slice, Index strip) const {
-    return part(op_.b, inner_of(block, slice), cols_of(block, strip), op_.transpose_b);
+  Tensor b_of(const MatMulBlock& block, Index chunk, Index strip) const {
+    return part(op_.b, inner_of(block, chunk), cols_of(block, strip), op_.transpose_b);
   }
-  Tensor packed_strip(Index slice, Index strip) const {
-    const Index first = packed_b_ == PackedB::discard ? 0 : (slice * strips_ + strip) * slice_words_;
-    return packed_.row_range({first, first + words_for(inner_of(block_, slice).size(), word_)});
+  Tensor packed_strip(Index chunk, Index strip) const {
+    const Index first = packed_b_ == PackedB::discard ? 0 : (chunk * strips_ + strip) * chunk_words_;
+    return packed_.row_range({first, first + words_for(inner_of(block_, chunk).size(), word_)});
   }
 
   // A tile walks down a transposed a, whose rows would share a few of the cache's sets if their length is round.
   // Those of the copy are an odd number of cache lines apart. For f32, it pays off only once enough strips use it.
-  Tensor words_of_a(Index slice) const {
+  Tensor words_of_a(Index chunk) const {
     constexpr Index kStripsWorthCopying = 8;
-    const Tensor a = a_of(block_, slice);
+    const Tensor a = a_of(block_, chunk);
     if (!op_.transpose_a) return words_along_rows(a, word_, workspaces.a);
     if (a.dtype == DType::f32 && strips_ < kStripsWorthCopying) return a;
     const Tensor words = workspaces.a.matrix(words_for(a.rows, word_), round_up(a.cols, 32) + 16);
@@ -120,56 +120,56 @@ class BlockMultiplier {
     return words;
   }
 
-  Tensor words_of_b(Index slice, Index strip) const {
-    const Tensor words = packed_strip(slice, strip);
+  Tensor words_of_b(Index chunk, Index strip) const {
+    const Tensor words = packed_strip(chunk, strip);
     if (packed_b_ != PackedB::reuse)
-      (op_.transpose_b ? pack_transposed : pack)(b_of(block_, slice, strip), word_, words);
+      (op_.transpose_b ? pack_transposed : pack)(b_of(block_, chunk, strip), word_, words);
     return words;
   }
 
-  // During a strip we fetch its share of the next slice of a, and all else that the following strip needs.
-  Prefetcher::Tensors needed_after(Index slice, Index strip) const {
-    const bool last_slice = slice + 1 == slices_;
-    const Tensor next_a = last_slice ? a_of(next_, 0) : a_of(block_, slice + 1);
+  // During a strip we fetch its share of the next chunk of a, and all else that the following strip needs.
+  Prefetcher::Tensors needed_after(Index chunk, Index strip) const {
+    const bool last_chunk = chunk + 1 == chunks_;
+    const Tensor next_a = last_chunk ? a_of(next_, 0) : a_of(block_, chunk + 1);
     Prefetcher::Tensors wanted{next_a.row_range(Range{0, next_a.rows}.share(strips_, strip))};
 
-    const Index following = (slice * strips_ + strip + 1) % (slices_ * strips_);
+    const Index following = (chunk * strips_ + strip + 1) % (chunks_ * strips_);
     const MatMulBlock& block = following == 0 ? next_ : block_;
-    slice = following / strips_;
+    chunk = following / strips_;
     strip = following % strips_;
     const Range cols = cols_of(block, strip);
-    if (slice + 1 == slices_) {
+    if (chunk + 1 == chunks_) {
       wanted[1] = part(epilogue_.result, block.rows, cols);
       if (const Tensor other = other_operand(op_.epilogue); other.data != epilogue_.result.data)
         wanted[2] = part(other, block.rows, cols);
-    } else if (slice == 0) {
+    } else if (chunk == 0) {
       wanted[1] = part(epilogue_.plus, block.rows, cols);
     }
     const bool is_packed = following == 0 ? packed_b_ != PackedB::discard : packed_b_ == PackedB::reuse;
-    const Tensor words = packed_strip(slice, strip);
-    wanted[3] = is_packed ? words.reshaped(1, words.size()) : b_of(block, slice, strip);
+    const Tensor words = packed_strip(chunk, strip);
+    wanted[3] = is_packed ? words.reshaped(1, words.size()) : b_of(block, chunk, strip);
     return wanted;
   }
 
-  // Between slices, the sums wait in f32. They also pass through that buffer if a tile cannot store the result,
+  // Between chunks, the sums wait in f32. They also pass through that buffer if a tile cannot store the result,
   // because of its type or because its rows end within a vector.
-  void multiply(const Tensor& a, const Tensor& b, Index slice, Index strip, Prefetcher& ahead) const {
+  void multiply(const Tensor& a, const Tensor& b, Index chunk, Index strip, Prefetcher& ahead) const {
     const Range rows = block_.rows;
     const Range cols = cols_of(block_, strip);
     const Range padded{0, round_up(cols.size(), vector_width())};
-    const Tensor sums = part(sums_, (slices_ > 1 ? Range{strip, strip + 1} : Range{0, 1}).scaled(rows.size()), padded);
+    const Tensor sums = part(sums_, (chunks_ > 1 ? Range{strip, strip + 1} : Range{0, 1}).scaled(rows.size()), padded);
     const Tensor result = part(epilogue_.result, rows, cols);
     const bool whole = padded.size() == cols.size();
     const bool stores = tiles_can_store(result, word_);
-    const bool last = slice + 1 == slices_;
+    const bool last = chunk + 1 == chunks_;
 
     TileMatMul tiles{word_, a, b, last && stores ? result : sums, ahead, op_.transpose_a};
-    tiles.plus = slice > 0 ? sums : part(epilogue_.plus, rows, cols);
-    if (slice == 0 && tiles.plus.given() && !whole) {
+    tiles.plus = chunk > 0 ? sums : part(epilogue_.plus, rows, cols);
+    if (chunk == 0 && tiles.plus.given() && !whole) {
       pack(tiles.plus, DType::f32, sums);
       tiles.plus = sums;
     }
-    if (slice == 0 && op_.bias.given()) {
+    if (chunk == 0 && op_.bias.given()) {
       pack(op_.bias.col_range(cols), DType::f32, bias_);
       tiles.bias = bias_.row(0);
     }
@@ -199,10 +199,10 @@ class BlockMultiplier {
   Index width_ = strip_width();
   Index strips_ = ceil_div(block_.cols.size(), width_);
   Index words_ = words_for(block_.inner.size(), word_);
-  Index slice_words_ = slice_words_for(words_, op_.transpose_a);
-  Index slices_ = ceil_div(words_, slice_words_);
-  Tensor packed_ = workspaces.b.matrix((packed_b_ == PackedB::discard ? 1 : slices_ * strips_) * slice_words_, width_);
-  Tensor sums_ = workspaces.sums.matrix((slices_ > 1 ? strips_ : 1) * block_.rows.size(), width_);
+  Index chunk_words_ = chunk_words_for(words_, op_.transpose_a);
+  Index chunks_ = ceil_div(words_, chunk_words_);
+  Tensor packed_ = workspaces.b.matrix((packed_b_ == PackedB::discard ? 1 : chunks_ * strips_) * chunk_words_, width_);
+  Tensor sums_ = workspaces.sums.matrix((chunks_ > 1 ? strips_ : 1) * block_.rows.size(), width_);
   Tensor bias_ = workspaces.bias.matrix(1, width_);
 };
 

@@ -137,7 +137,8 @@ void multiply_tiles(const TileMatMul& op) {
   op.transpose_a ? multiply_strips<DType::f32, true>(op) : multiply_strips<DType::f32, false>(op);
 }
 
-void multiply_by_row(DType word, const Tensor& a, const Tensor& row, const Tensor& out) {
+template <DType kWord>
+HWY_NOINLINE void dot_rows(const Tensor& a, const Tensor& row, const Tensor& out) {
   const Wide d;
   const float* left = a.row(0);
   const float* right = row.row(0);
@@ -145,13 +146,13 @@ void multiply_by_row(DType word, const Tensor& a, const Tensor& row, const Tenso
   for (Index rows = a.rows, words = a.cols, in = a.stride, step = out.stride; rows > 0;
        --rows, left += in, target += step) {
     Vec sum = hn::Zero(d);
-    for (Index i = 0; i < words; i += kLanes) {
-      const Vec x = hn::LoadU(d, left + i);
-      const Vec y = hn::LoadU(d, right + i);
-      word == DType::bf16 ? multiply_add<kPairs>(x, y, sum) : multiply_add<DType::f32>(x, y, sum);
-    }
+    for (Index i = 0; i < words; i += kLanes) multiply_add<kWord>(hn::LoadU(d, left + i), hn::LoadU(d, right + i), sum);
     hn::StoreU(hn::SumOfLanes(d, sum), d, target);
   }
+}
+
+void multiply_by_row(DType word, const Tensor& a, const Tensor& row, const Tensor& out) {
+  word == DType::bf16 ? dot_rows<kPairs>(a, row, out) : dot_rows<DType::f32>(a, row, out);
 }
 
 }  // namespace

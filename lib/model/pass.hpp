@@ -14,7 +14,7 @@ struct Inputs {
   const Sample* from(Index position) const { return samples.row<Sample>(position - positions.begin); }
 };
 
-// One microbatch's way through the model, forward and then backward.
+// One slice's way through the model, forward and then backward.
 struct Pass {
   const Inputs& inputs;
   Range samples;  // positions in the global batch

@@ -78,9 +78,9 @@ void Linear::backward_parameters(const Rows& rows, const Input& x, const Tensor&
 
 // dW += X' dY
 void Linear::backward_weight(const Tensor& gathered_x, const Tensor& gathered_dy) const {
-  // The ranks that split K each work out the bias's gradient, and must agree to the bit. A matmul's order of summing
-  // depends on its shape, so it can do that only where their shares are equal.
-  if (!plan_.even_k) context_.run(ColumnSum{gathered_dy, bias_.grad});
+  // Ranks that split K each work out the bias's gradient, and must agree to the bit. A matmul cannot do that for them,
+  // because its order of summing depends on its shape and on the number of threads.
+  if (!y_.is_local()) context_.run(ColumnSum{gathered_dy, bias_.grad});
   const auto [dw, accumulate] = weight_.open_gradient();
   multiply(context_,
            {.a = gathered_x,
@@ -88,7 +88,7 @@ void Linear::backward_weight(const Tensor& gathered_x, const Tensor& gathered_dy
             .out = dw,
             .transpose_a = true,
             .accumulate = accumulate,
-            .b_sums = plan_.even_k ? bias_.grad : Tensor{}},
+            .b_sums = y_.is_local() ? bias_.grad : Tensor{}},
            window_);
   weight_.close_gradient();
 }

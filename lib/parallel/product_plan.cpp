@@ -73,7 +73,6 @@ ProductPlan::ProductPlan(const Place& place, const Roles& roles, const Split& k,
   w_rows = {k.count, k.unit * taps, k_axes + w_split, mesh.canonical({Axis::sharding})};
   w_cols = {n.count, n.unit, n_axes};
   adds_bias = place.index(k_axes) == 0;
-  even_k = k.count % mesh.size(k_axes) == 0;
 }
 
 Layout residual_layout(const Place& place) {

@@ -53,7 +53,6 @@ struct ProductPlan {
   UnsplitOperand x_exchange;
   UnsplitOperand y_exchange;
   bool adds_bias;  // one rank does, of those whose results are summed
-  bool even_k;     // whether those ranks have equal shares of K
 };
 
 // How the residual stream is split: as the first product of a pair takes it, and as the second leaves it.

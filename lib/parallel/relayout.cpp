@@ -99,7 +99,7 @@ Tensor Relayout::run(const Rows& rows, const Tensor& from, Arena& home, DType dt
   }
   Pending pending = group_.start(messages_);
   copy_overlap(context_, source, target);
-  pending.wait();
+  pending.wait();  // without giving other slices a turn, since they share `messages_`
   for (const auto& [direction, member, parcel] : messages_) {
     if (direction == Message::Direction::receive) copy_overlap(context_, {parcel, sent_by(member)}, target);
   }

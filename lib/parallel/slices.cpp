@@ -19,8 +19,8 @@ SlicePlan::SlicePlan(const Config& config, const Mesh& mesh, int microbatches, c
   const Axes axes = plan.x_exchange.axes() + plan.y_exchange.axes() + trading;
   const bool overlaps = mesh.size(axes) > 1 &&
                         (placement.on_gpus || (!placement.hosts.empty() && crosses_hosts(mesh, axes, placement.hosts)));
-  const Index rows = plan.multiplied.shard(Place(mesh, 0), {{0, samples}, {0, config.model.tokens()}}).size();
-  const Index automatic = overlaps ? std::clamp<Index>(rows / kLeastRows, 1, kMostSlices) : 1;
+  const Index unit_rows = plan.multiplied.shard(Place(mesh, 0), {{0, unit_}, {0, config.model.tokens()}}).size();
+  const Index automatic = overlaps ? std::clamp<Index>(units_ / ceil_div(kLeastRows, unit_rows), 1, kMostSlices) : 1;
   count_ = static_cast<int>(std::min(config.parallel.num_slices.value_or(automatic), units_));
 }
 

@@ -8,6 +8,7 @@ namespace vit {
 //
 // A microbatch's slices share what travels. The first slice fetches it and the last hands it on. They yield before
 // each use, so that the first cannot move on to the next matrix while others still need this one's buffer.
+// That relies on every slice passing the same yields, even an empty one, and on using a buffer before the next yield.
 class Weight {
  public:
   Weight(Context& context, const ParameterSpec& spec) : context_(context), parameter_(context.parameters.add(spec)) {}

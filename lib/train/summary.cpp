@@ -52,7 +52,9 @@ std::string summarise(const Job& job, const std::vector<Footprint>& stages) {
       counted(model.num_attention_heads, "head"), model.intermediate_size, model.tokens(),
       counted(model.num_labels, "class", "classes") +
           (model.stem_channels.empty() ? "" : ", stem " + config.show("model.stem_channels")),
-      counted(config.train.batch_size, "image"), counted(job.pipeline.microbatches, "microbatch", "microbatches"),
+      counted(config.train.batch_size, "image"),
+      counted(job.pipeline.microbatches, "microbatch", "microbatches") +
+          (job.slices.count() > 1 ? " of " + counted(job.slices.count(), "slice") : ""),
       config.show("precision") + (config.parallel.recompute ? ", with recompute" : ""), format_bytes(most.memory()),
       format_bytes(most.parameters), format_bytes(most.gradients), format_bytes(most.optimizer),
       format_bytes(most.activations), format_bytes(most.buffers));
