@@ -3,6 +3,7 @@
 #include <CLI/CLI.hpp>
 
 #include "lib/config/keys.hpp"
+#include "lib/config/suggestions.hpp"
 #include "lib/config/values.hpp"
 #include "lib/io/error.hpp"
 
@@ -31,7 +32,8 @@ constexpr const char* kExamples = R"(Examples:
 
 docs/config.md lists the config keys.
 Exit status: 0 done; 2 bad arguments, config or data; 1 a failure while running;
-3 saved and stopped on USR1, TERM or INT, and the same command continues the run.)";
+3 saved and stopped on a signal. Stop mpirun with kill -USR1: Ctrl-C may kill its
+ranks before they have saved. The same command continues from the last checkpoint.)";
 
 // Read as the config's numbers are, where CLI11 would take 010 for octal.
 void add_count(CLI::App& app, const std::string& name, std::optional<int>& count, const std::string& help) {
@@ -60,6 +62,30 @@ void add_config_options(CLI::App& app, Arguments& arguments) {
       ->allow_extra_args(false);
 }
 
+void add_training_options(CLI::App& app, Arguments& arguments) {
+  add_config_options(app, arguments);
+  app.add_flag_callback(
+      "--profile", [&] { arguments.profile = true; },
+      "Show where a training step's time goes, and write a trace for Perfetto");
+  app.add_flag_callback(
+      "--overwrite", [&] { arguments.overwrite = true; }, "Remove the run that output.dir holds, and start a new one");
+}
+
+// For the first of these words that is written as other trainers take a key: --lr 0.01, --lr=0.01 or lr=0.01.
+std::string advice_on(const std::vector<std::string>& words) {
+  for (auto word = words.begin(); word != words.end(); ++word) {
+    const std::size_t equals = word->find('=');
+    const std::size_t dashes = word->starts_with("--") ? 2 : 0;
+    if (dashes == 0 && equals == std::string::npos) continue;
+    const std::optional<std::string> key = intended_key(word->substr(0, equals).substr(dashes));
+    if (!key) continue;
+    std::string value = word + 1 == words.end() || word[1].starts_with("--") ? "VALUE" : word[1];
+    if (equals != std::string::npos) value = word->substr(equals + 1);
+    return "config keys are given with --set, as in --set " + *key + "=" + value;
+  }
+  return "see vit_train --help";
+}
+
 CLI::App& add_plan_conv(CLI::App& app, Arguments& arguments) {
   CLI::App& command = *app.add_subcommand("plan-conv", "List the 16 ways to split one convolution, with their costs");
   ConvQuestion& conv = arguments.convolution;
@@ -81,9 +107,9 @@ Arguments parse_arguments(int argc, const char* const* argv) {
       "Trains a Vision Transformer with 1D, 2D, 2.5D or 3D tensor parallelism, on the ranks that mpirun starts.",
       "vit_train");
   app.set_version_flag("--version", "vit_train " VIT_VERSION);
-  add_config_options(app, arguments);
-  app.add_flag("--profile", arguments.profile,
-               "Show where a training step's time goes, and write a trace for Perfetto");
+  add_training_options(app, arguments);
+  CLI::App& train = *app.add_subcommand("train", "Train, or continue the run in output.dir; this is the default");
+  add_training_options(train, arguments);
 
   CLI::App& describe = *app.add_subcommand("describe", "Show the mesh and each rank's shards, without launching ranks");
   add_config_options(describe, arguments);
@@ -129,10 +155,13 @@ Arguments parse_arguments(int argc, const char* const* argv) {
     std::ostringstream text;
     app.exit(request, text);
     return {.command = Arguments::Command::print, .text = text.str()};
+  } catch (const CLI::ExtrasError& error) {
+    throw InputError(std::string(error.what()) + "; " + advice_on(app.remaining(true)));
   } catch (const CLI::ParseError& error) {
     throw InputError(std::string(error.what()) + "; see vit_train --help");
   }
-  if (arguments.profile && !app.get_subcommands().empty()) throw InputError("--profile is for training only");
+  if ((arguments.profile || arguments.overwrite) && !app.get_subcommands().empty() && !train.parsed())
+    throw InputError(std::string(arguments.profile ? "--profile" : "--overwrite") + " is for training only");
   if (describe.parsed()) arguments.command = Arguments::Command::describe;
   if (plan_conv.parsed()) arguments.command = Arguments::Command::plan_conv;
   if (eval.parsed()) arguments.command = Arguments::Command::eval;

@@ -23,9 +23,15 @@ struct Arguments {
   std::optional<int> top;
   bool json = false;
   bool profile = false;
+  bool overwrite = false;
   std::vector<std::string> runs;  // to report on
   std::string page = "report.html";
   std::string text;  // to print: the help, the version or the keys
+
+  bool uses_ranks() const {
+    using enum Command;
+    return command == train || command == verify || command == eval || command == predict || command == measure;
+  }
 };
 
 Arguments parse_arguments(int argc, const char* const* argv);

@@ -1,11 +1,13 @@
 #include "lib/checkpoint/export.hpp"
 
+#include <array>
 #include <filesystem>
-#include <fstream>
 #include <nlohmann/json.hpp>
 
 #include "lib/checkpoint/published.hpp"
 #include "lib/config/model_folder.hpp"
+#include "lib/io/error.hpp"
+#include "lib/io/json.hpp"
 #include "lib/model/vit.hpp"
 
 namespace vit {
@@ -14,6 +16,8 @@ namespace {
 namespace fs = std::filesystem;
 
 constexpr const char* kStepKey = "vit_train_step";
+constexpr std::array kFiles{kWeightsFile, kPreprocessorFile, kModelFile};
+constexpr Index kLargestJson = Index{256} << 20U;
 
 std::string model_json(const Config& config, Index step) {
   const ModelConfig& model = config.model;
@@ -103,6 +107,8 @@ void export_model(const std::string& folder, const Config& config, Index step, C
     const Range cols = place.shard(spec.cols);
     std::vector<float> shard = place.rank() == 0 ? own_shard(i) : std::vector<float>(rows.size() * cols.size());
     if (place.rank() != 0) world.receive(place.rank(), shard);
+    if (!all_finite(shard))
+      throw std::runtime_error("tensor " + spec.name + " has a value that is not finite, so no model is written");
     const PublishedForm form(spec, config.model);
     for (const auto& [tensor, first, in_shard] : form.runs(rows, cols)) {
       file.write(form.names()[tensor], first, std::span(shard).subspan(in_shard.begin, in_shard.size()));
@@ -113,7 +119,7 @@ void export_model(const std::string& folder, const Config& config, Index step, C
   write_durably(partial / kModelFile, model_json(config, step));
   if (fs::exists(folder)) {
     // The JSON files differ only in the step, so the first rename replaces the model, and the last records it.
-    for (const char* name : {kWeightsFile, kPreprocessorFile, kModelFile}) {
+    for (const char* name : kFiles) {
       fs::rename(partial / name, fs::path(folder) / name);
       sync_folder(folder);
     }
@@ -125,11 +131,26 @@ void export_model(const std::string& folder, const Config& config, Index step, C
   sync_folder(fs::absolute(folder).parent_path());
 }
 
-Index exported_step(const std::string& folder) {
-  std::ifstream file(fs::path(folder) / kModelFile);
-  const auto json = nlohmann::json::parse(file, nullptr, false);
-  const bool known = json.contains(kStepKey) && json[kStepKey].is_number_integer();
-  return known && fs::exists(fs::path(folder) / kWeightsFile) ? json[kStepKey].get<Index>() : 0;
+Index exported_step(const std::string& folder) try {
+  const auto read_json = [&](const char* name) {
+    const std::string path = fs::path(folder) / name;
+    return parse_json_object(read_text(path, kLargestJson), path);
+  };
+  const nlohmann::json json = read_json(kModelFile);
+  if (!json.contains(kStepKey) || !json[kStepKey].is_number_integer()) return 0;
+  read_json(kPreprocessorFile);
+  const SafetensorsReader weights(fs::path(folder) / kWeightsFile);
+  return json[kStepKey].get<Index>();
+} catch (const IoError&) {
+  throw;
+} catch (const InputError&) {
+  return 0;
+}
+
+void remove_model(const std::string& folder) {
+  for (const char* name : kFiles) fs::remove(fs::path(folder) / name);
+  std::error_code not_empty;
+  fs::remove(folder, not_empty);
 }
 
 }  // namespace vit

@@ -4,6 +4,7 @@
 #include <fmt/ranges.h>
 
 #include <bit>
+#include <cmath>
 #include <filesystem>
 #include <nlohmann/json.hpp>
 
@@ -79,6 +80,10 @@ std::string read_header(const File& file) {
 }
 
 }  // namespace
+
+bool all_finite(std::span<const float> values) {
+  return std::all_of(values.begin(), values.end(), [](float value) { return std::isfinite(value); });
+}
 
 SafetensorsReader::SafetensorsReader(const std::string& path) : file_(File::open(path)) {
   const std::string text = read_header(file_);
@@ -208,6 +213,13 @@ std::optional<Shape> SafetensorsFolder::shape(const std::string& name) const {
 void SafetensorsFolder::expect(const std::string& name, const Shape& shape) const {
   if (!homes_.contains(name)) throw InputError(fmt::format("{}: tensor {} is missing", path_, name));
   files_.at(homes_.at(name)).expect(name, shape);
+}
+
+void SafetensorsFolder::read(const std::string& name, Index first, std::span<float> values) const {
+  const SafetensorsReader& file = files_.at(homes_.at(name));
+  file.read(name, first, values);
+  if (!all_finite(values))
+    throw InputError(fmt::format("{}: tensor {} has a value that is not finite", file.path(), printable(name)));
 }
 
 SafetensorsWriter::SafetensorsWriter(const std::string& path, const std::map<std::string, Shape>& tensors)

@@ -16,10 +16,13 @@ using Shape = std::vector<Index>;
 
 inline constexpr const char* kWeightsFile = "model.safetensors";
 
+bool all_finite(std::span<const float> values);
+
 class SafetensorsReader {
  public:
   explicit SafetensorsReader(const std::string& path);
 
+  const std::string& path() const { return file_.path(); }
   std::vector<std::string> names() const;
   std::optional<Shape> shape(const std::string& name) const;  // nothing if the file lacks it
 
@@ -50,9 +53,7 @@ class SafetensorsFolder {
   std::vector<std::string> names() const;
   std::optional<Shape> shape(const std::string& name) const;
   void expect(const std::string& name, const Shape& shape) const;
-  void read(const std::string& name, Index first, std::span<float> values) const {
-    files_.at(homes_.at(name)).read(name, first, values);
-  }
+  void read(const std::string& name, Index first, std::span<float> values) const;  // refuses NaN and infinity
 
  private:
   void read_index(const std::string& folder);

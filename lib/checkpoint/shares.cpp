@@ -3,6 +3,7 @@
 #include <fmt/format.h>
 
 #include "lib/checkpoint/part.hpp"
+#include "lib/checkpoint/safetensors.hpp"
 #include "lib/model/vit.hpp"
 
 namespace vit {
@@ -36,6 +37,8 @@ class ShardReader {
       }
     }
     if (filled != std::ssize(shard)) throw lacking();
+    if (slot == 0 && !all_finite(shard))
+      throw InputError(fmt::format("{}: tensor {} has a value that is not finite", checkpoint_, spec.name));
     return shard;
   }
 

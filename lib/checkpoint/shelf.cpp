@@ -4,7 +4,9 @@
 
 #include <charconv>
 #include <filesystem>
+#include <random>
 
+#include "lib/checkpoint/part.hpp"
 #include "lib/config/run_files.hpp"
 #include "lib/io/file.hpp"
 
@@ -49,15 +51,47 @@ Manifest Shelf::read_manifest(Index step) const {
   return manifest;
 }
 
+// A trial of an empty checkpoint, under a number that no host can have from an earlier run, or in its cache.
+void Shelf::require_shared(const World& world) const {
+  Index number = (Index{1} << 32U) + std::random_device()();
+  world.max({&number, 1});
+  const std::string trial = partial_path(number);
+  const auto remove_trial = [&] {
+    std::error_code ignored;
+    if (world.rank() == 0) fs::remove_all(trial, ignored);
+  };
+  try {
+    world.together([&] {
+      if (world.rank() == 0) fs::create_directories(trial);
+    });
+    world.together([&] { File::create(part_path(trial, world.rank())); });
+    world.together([&] {
+      for (int rank = 0; world.rank() == 0 && rank < world.size(); ++rank) File::open(part_path(trial, rank));
+    });
+  } catch (const std::runtime_error& error) {
+    remove_trial();
+    throw InputError(
+        fmt::format("{}. Every rank writes its part of a checkpoint into {}, so all hosts must share output.dir, "
+                    "unless checkpoint.keep is 0",
+                    error.what(), folder_));
+  }
+  remove_trial();
+}
+
 void Shelf::commit(const Manifest& manifest, const std::string& config, Index keep) const {
   const std::string partial = partial_path(manifest.progress.step);
+  for (Index part = 0; part < std::ssize(manifest.parts); ++part)
+    const PartReader seen(part_path(partial, part), manifest.parts[part]);
   write_durably(partial + "/" + kConfigFile, config);
   write_durably(partial + "/" + kManifestFile, format_manifest(manifest));
   sync_folder(partial);
   fs::rename(partial, path(manifest.progress.step));
   sync_folder(folder_);
+  keep_newest(keep);
+}
 
-  for (std::vector<Index> kept = steps(); std::ssize(kept) > keep; kept.pop_back()) {
+void Shelf::keep_newest(Index count) const {
+  for (std::vector<Index> kept = steps(); std::ssize(kept) > count; kept.pop_back()) {
     fs::rename(path(kept.back()), partial_path(kept.back()));
     std::error_code ignored;  // on NFS, a file that someone is copying stays; the next start removes it
     fs::remove_all(partial_path(kept.back()), ignored);
@@ -71,6 +105,12 @@ void Shelf::tidy(Index step) const {
     fs::remove_all(path(later) + ".damaged");
     fs::rename(path(later), path(later) + ".damaged");
   }
+}
+
+void Shelf::clear() const {
+  tidy(std::numeric_limits<Index>::max());
+  keep_newest(0);
+  for (const Index damaged : list(folder_, ".damaged")) fs::remove_all(path(damaged) + ".damaged");
 }
 
 }  // namespace vit

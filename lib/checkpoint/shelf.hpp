@@ -4,6 +4,7 @@
 #include <vector>
 
 #include "lib/checkpoint/manifest.hpp"
+#include "lib/comm/world.hpp"
 
 namespace vit {
 
@@ -22,13 +23,22 @@ class Shelf {
   // Throws InputError if the manifest or the config is damaged.
   Manifest read_manifest(Index step) const;
 
-  // The parts must be on the disk. Only once the checkpoint is there too are those beyond the newest `keep` removed.
+  // All ranks call this. It throws InputError unless each can write a file in the folder that rank 0 then sees.
+  void require_shared(const World& world) const;
+
+  // Throws unless this rank sees every part whole. Only once the checkpoint is on the disk are those beyond the newest
+  // `keep` removed.
   void commit(const Manifest& manifest, const std::string& config, Index keep) const;
 
   // Removes what stopped writers left, and sets aside the checkpoints after `step`, which the run could not read.
   void tidy(Index step) const;
 
+  // Removes every checkpoint.
+  void clear() const;
+
  private:
+  void keep_newest(Index count) const;
+
   std::string folder_;
 };
 

@@ -10,6 +10,9 @@
 #include <filesystem>
 #include <fstream>
 
+#include "lib/comm/launcher.hpp"
+#include "lib/io/file.hpp"
+
 namespace vit {
 namespace {
 
@@ -58,6 +61,16 @@ int sharers(std::size_t cpu, const std::vector<CpuMask>& host) {
   return static_cast<int>(std::count_if(host.begin(), host.end(), [&](const CpuMask& mask) { return mask[cpu] != 0; }));
 }
 
+// Ranks divide the quota of their control group, and all on the host get the smallest share, or 1.
+Index threads_in_quota(const World& world, const std::optional<CpuQuota>& own) {
+  const auto host = world.gather_on_host({own ? own->millicpus : 0, own ? own->group : 0});
+  Index threads = CPU_SETSIZE;
+  for (const auto& quota : host) {
+    if (quota[0] > 0) threads = std::min(threads, quota[0] / (1000 * std::ranges::count(host, quota)));
+  }
+  return std::max<Index>(1, threads);
+}
+
 }  // namespace
 
 int fair_threads(const std::vector<CpuMask>& host) {
@@ -69,6 +82,29 @@ int fair_threads(const std::vector<CpuMask>& host) {
   return std::max(1, static_cast<int>(*std::min_element(shares.begin(), shares.end())));
 }
 
+void drop_openmp_binding() {
+  const char* asked = std::getenv("OMP_PROC_BIND");
+  const bool dropped = asked != nullptr && std::string_view(asked) == "false";
+  if (launched_ranks() < 2 || dropped || omp_get_proc_bind() == omp_proc_bind_false) return;
+  const CpuMask own = own_cpus();
+  cpu_set_t set;
+  CPU_ZERO(&set);
+  for (int cpu = 0; cpu < CPU_SETSIZE; ++cpu) {
+    if (own[cpu] != 0) CPU_SET(cpu, &set);
+  }
+  sched_setaffinity(0, sizeof set, &set);
+  setenv("OMP_PROC_BIND", "false", 1);
+  for (const char* name : {"OMP_PLACES", "GOMP_CPU_AFFINITY"}) unsetenv(name);
+
+  // Unlike argv, these also hold a dynamic loader that was run by its name.
+  std::string line = read_text("/proc/self/cmdline", Index{1} << 30U);
+  std::vector<char*> words;
+  for (std::size_t at = 0; at < line.size(); at = line.find('\0', at) + 1) words.push_back(&line[at]);
+  words.push_back(nullptr);
+  execv(std::filesystem::read_symlink("/proc/self/exe").c_str(), words.data());
+  throw std::system_error(errno, std::generic_category(), "cannot start again without OMP_PROC_BIND");
+}
+
 Cores survey_cores(const World& world) {
   const CpuMask own = own_cpus();
   const CpuMask offered = cpus_of(launcher());
@@ -78,10 +114,14 @@ Cores survey_cores(const World& world) {
     cores.usable += sharers(cpu, host) > 0 ? 1 : 0;
     cores.offered += static_cast<int>(offered[cpu]);
   }
+  const std::optional<CpuQuota> quota = cpu_quota();
+  cores.threads = static_cast<int>(std::min<Index>(cores.threads, threads_in_quota(world, quota)));
+  if (quota) cores.offered = static_cast<int>(std::min<Index>(cores.offered, quota->millicpus / 1000));
   if (const char* text = std::getenv("OMP_NUM_THREADS")) {
     const auto asked = static_cast<int>(std::strtol(text, nullptr, 10));
     if (asked > 0) cores.threads = asked;
   }
+  cores.threads = std::min(cores.threads, omp_get_thread_limit());
   return cores;
 }
 

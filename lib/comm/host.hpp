@@ -16,11 +16,15 @@ using CpuMask = std::vector<Index>;  // 1 for each CPU that a process may run on
 int fair_threads(const std::vector<CpuMask>& host);
 
 struct Cores {
-  int threads = 1;  // for this rank; OMP_NUM_THREADS overrides it
+  int threads = 1;  // for this rank; OMP_NUM_THREADS overrides it, and OMP_THREAD_LIMIT bounds it
   int ranks = 1;    // on this host
   int usable = 1;   // CPUs that some rank of this host may run on
-  int offered = 1;  // CPUs that mpirun had to give
+  int offered = 1;  // CPUs that mpirun had to give, or the quota if that is less
 };
+
+// OpenMP binds each process's threads from its first CPU on, so ranks that share CPUs would all take the same ones.
+// It reads its settings before main, so such a rank executes itself again without them. Call this before MPI starts.
+void drop_openmp_binding();
 
 Cores survey_cores(const World& world);
 Hosts survey_hosts(const World& world);

@@ -2,12 +2,10 @@
 
 #include <fmt/format.h>
 #include <sys/resource.h>
-#include <sys/stat.h>
 #include <sys/sysinfo.h>
 #include <unistd.h>
 
 #include <array>
-#include <filesystem>
 #include <fstream>
 
 #include "lib/io/error.hpp"
@@ -40,25 +38,7 @@ void check_ulimits(Index bytes) {
 
 }  // namespace
 
-std::optional<CgroupLimit> cgroup_limit(const std::string& membership, const std::string& mount) {
-  std::optional<CgroupLimit> lowest;
-  std::ifstream lines(membership);
-  for (std::string id, controllers, path;
-       std::getline(lines, id, ':') && std::getline(lines, controllers, ':') && std::getline(lines, path);) {
-    if (!controllers.empty() && controllers != "memory") continue;
-    // In a container the mount is the container's own group, so the folders below it may not exist.
-    for (std::filesystem::path group = path;; group = group.parent_path()) {
-      const std::string file = fmt::format("{}/{}{}/{}", mount, controllers, group.string(),
-                                           controllers.empty() ? "memory.max" : "memory.limit_in_bytes");
-      Index bytes = 0;
-      struct stat status {};
-      if (std::ifstream(file) >> bytes && stat(file.c_str(), &status) == 0 && (!lowest || bytes <= lowest->bytes))
-        lowest = {bytes, static_cast<Index>(status.st_ino)};
-      if (!group.has_relative_path()) break;
-    }
-  }
-  return lowest;
-}
+Index host_ram_bytes() { return sysconf(_SC_PHYS_PAGES) * sysconf(_SC_PAGESIZE); }
 
 void check_host_memory(const World& world, Index bytes) {
   const std::optional<CgroupLimit> cgroup = cgroup_limit();

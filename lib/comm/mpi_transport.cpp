@@ -1,5 +1,7 @@
 #include "lib/comm/mpi_transport.hpp"
 
+#include <pthread.h>
+
 #include <array>
 #include <condition_variable>
 #include <deque>
@@ -38,13 +40,22 @@ bool spans_hosts(MPI_Comm comm) {
   return ends[0] != -ends[1];
 }
 
+// MPI_THREAD_SERIALIZED should do, but at that level Open MPI up to 4.1.6 sets up UCX for a single thread.
+bool allows_second_thread() {
+  int level = MPI_THREAD_SINGLE;
+  MPI_Query_thread(&level);
+  return level == MPI_THREAD_MULTIPLE;
+}
+
 class MpiTransport final : public Transport {
  public:
   MpiTransport(MPI_Comm comm, Index chunk) : comm_(comm), chunk_(chunk), spans_hosts_(spans_hosts(comm)) {
     MPI_Comm_size(comm, &size_);
     MPI_Comm_rank(comm, &rank_);
     all_.push_back(this);
-    if (spans_hosts_) mover_ = std::jthread([this](const std::stop_token& stop) { keep_moving(stop); });
+    if (!spans_hosts_ || !allows_second_thread()) return;
+    mover_ = std::jthread([this](const std::stop_token& stop) { keep_moving(stop); });
+    pthread_setname_np(mover_.native_handle(), "mpi progress");
   }
 
   // After a failure the other members may never come, and the job is about to be aborted.

@@ -12,6 +12,7 @@
 
 #include "lib/comm/ledger.hpp"
 #include "lib/comm/mpi_transport.hpp"
+#include "lib/io/text.hpp"
 
 namespace vit {
 namespace {
@@ -99,7 +100,7 @@ std::optional<double> wait_limit;
     MPI_Comm_size(MPI_COMM_WORLD, &ranks);
   }
   if (ranks > 1) roll_call().take_floor(rank, ranks, patience);
-  std::fputs(fmt::format("error: rank {}: {}\n", rank, cause(rank, ranks)).c_str(), stderr);
+  std::fputs(fmt::format("error: rank {}: {}\n", rank, escape_line(cause(rank, ranks))).c_str(), stderr);
   if (ranks > 1) MPI_Abort(MPI_COMM_WORLD, 1);
   std::_Exit(1);
 }

@@ -4,17 +4,13 @@
 #include <cstdlib>
 #include <numeric>
 
+#include "lib/comm/launcher.hpp"
 #include "lib/comm/mpi_transport.hpp"
 #include "lib/comm/watchdog.hpp"
 #include "lib/io/error.hpp"
 
 namespace vit {
 namespace {
-
-bool has_launcher() {
-  constexpr std::array kSigns{"OMPI_COMM_WORLD_SIZE", "PMIX_RANK", "PMI_RANK"};
-  return std::any_of(kSigns.begin(), kSigns.end(), [](const char* name) { return std::getenv(name) != nullptr; });
-}
 
 std::vector<int> first_ranks(int count) {
   std::vector<int> ranks(count);
@@ -60,14 +56,17 @@ struct World::Communicator {
 
   static std::unique_ptr<Communicator> start() {
     if (!has_launcher()) return nullptr;
+    const char* level = std::getenv("OMPI_MPI_THREAD_LEVEL");  // which Open MPI 4.1 itself reads only in MPI_Init
+    const int wanted = level == nullptr ? MPI_THREAD_MULTIPLE : static_cast<int>(std::strtol(level, nullptr, 10));
     int provided = 0;
-    MPI_Init_thread(nullptr, nullptr, MPI_THREAD_SERIALIZED, &provided);
-    if (provided < MPI_THREAD_SERIALIZED) throw std::runtime_error("this MPI library does not allow threads");
+    MPI_Init_thread(nullptr, nullptr, std::clamp<int>(wanted, MPI_THREAD_FUNNELED, MPI_THREAD_MULTIPLE), &provided);
+    if (provided < MPI_THREAD_FUNNELED) throw std::runtime_error("this MPI library does not allow threads");
     return std::make_unique<Communicator>(MPI_COMM_WORLD);
   }
 };
 
 World::World() : World(Communicator::start()) {}
+World World::alone() { return World(nullptr); }
 World::World(World&& other) noexcept = default;
 World::~World() = default;
 
@@ -96,7 +95,7 @@ void World::together(const std::function<void()>& work) const {
     work();
     culprit = size_;
   } catch (const std::exception& error) {
-    message = error.what();
+    message = explain(error);
     is_input = dynamic_cast<const InputError*>(&error) != nullptr ? 1 : 0;
   }
   if (size_ > 1) communicator_->all_reduce(&culprit, 1, MPI_INT, MPI_MIN);
@@ -120,15 +119,23 @@ void World::guard(const std::function<void()>& work) {
     throw;
   } catch (const RunError&) {
     throw;
-  } catch (const std::bad_alloc&) {
-    end_job("out of memory");
   } catch (const std::exception& error) {
-    end_job(error.what());
+    end_job(explain(error));
   }
 }
 
 void World::max(std::span<Index> values) const {
   if (size_ > 1) communicator_->all_reduce(values.data(), mpi_count(std::ssize(values)), MPI_INT64_T, MPI_MAX);
+}
+
+void World::broadcast(std::string& text) const {
+  Index length = rank_ == 0 ? std::ssize(text) : 0;
+  max({&length, 1});
+  if (size_ == 1) return;
+  text.resize(length);
+  in_chunks(length, kChunk, [&](Range range) {
+    communicator_->broadcast(text.data() + range.begin, mpi_count(range.size()), MPI_CHAR, 0);
+  });
 }
 
 std::vector<std::vector<Index>> World::gather_on_host(const std::vector<Index>& values) const {

@@ -15,7 +15,8 @@ namespace vit {
 // A process that no launcher started is a world of one, and never starts MPI.
 class World {
  public:
-  World();  // at most once in a process
+  World();               // at most once in a process
+  static World alone();  // whatever has launched it
   World(World&& other) noexcept;
   World& operator=(World&& other) = delete;
   ~World();
@@ -39,6 +40,7 @@ class World {
   static void guard(const std::function<void()>& work);
 
   void max(std::span<Index> values) const;
+  void broadcast(std::string& text) const;                                                 // rank 0's
   std::vector<std::vector<Index>> gather_on_host(const std::vector<Index>& values) const;  // equally long everywhere
   std::vector<std::string> gather(const std::string& text) const;                          // on rank 0
   void send(int to, std::span<const float> values, Index chunk = kChunk) const;

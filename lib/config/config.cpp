@@ -4,12 +4,11 @@
 
 #include <bit>
 #include <filesystem>
-#include <numeric>
-#include <utility>
 
 #include "lib/config/keys.hpp"
 #include "lib/config/model_folder.hpp"
 #include "lib/config/sources.hpp"
+#include "lib/config/suggestions.hpp"
 #include "lib/config/values.hpp"
 #include "lib/io/error.hpp"
 #include "lib/io/text.hpp"
@@ -22,29 +21,6 @@ std::string section_of(const std::string& key) {
 }
 std::string leaf_of(const std::string& key) { return key.substr(key.find('.') + 1); }
 
-std::size_t edit_distance(const std::string& a, const std::string& b) {
-  std::vector<std::size_t> row(b.size() + 1);
-  std::iota(row.begin(), row.end(), 0);
-  for (const char letter : a) {
-    std::size_t diagonal = row[0]++;
-    for (std::size_t j = 1; j <= b.size(); ++j) {
-      diagonal = std::exchange(row[j], std::min({row[j] + 1, row[j - 1] + 1, diagonal + (letter == b[j - 1] ? 0 : 1)}));
-    }
-  }
-  return row.back();
-}
-
-// The right name in the wrong section counts as one slip.
-std::string nearest_key(const std::string& name) {
-  const auto distance = [&](const Key& key) {
-    return std::min(edit_distance(name, key.name), 1 + 2 * edit_distance(leaf_of(name), leaf_of(key.name)));
-  };
-  const auto& keys = config_keys();
-  return std::min_element(keys.begin(), keys.end(),
-                          [&](const Key& a, const Key& b) { return distance(a) < distance(b); })
-      ->name;
-}
-
 void apply(Config& config, const Setting& setting) {
   if (setting.form == Setting::Form::anchor) {
     return config.warnings.push_back(
@@ -56,10 +32,7 @@ void apply(Config& config, const Setting& setting) {
     const auto& keys = config_keys();
     const auto inside =
         std::find_if(keys.begin(), keys.end(), [&](const Key& k) { return section_of(k.name) == setting.key; });
-    if (inside == keys.end()) {
-      const std::string name = printable(setting.key);
-      throw InputError(fmt::format("{}: unknown key {}; did you mean {}?", setting.origin, name, nearest_key(name)));
-    }
+    if (inside == keys.end()) throw InputError(setting.origin + ": " + unknown_key(setting.key));
     if (setting.form == Setting::Form::null) return;
     throw InputError(
         fmt::format("{}: {} is a section, with keys such as {}", setting.origin, setting.key, inside->name));
@@ -85,8 +58,10 @@ void warn_of_unused(Config& config) {
   check(multistep, "schedule.milestones", "schedule.name");
   check(multistep, "schedule.gamma", "schedule.name");
   check(config.parallel.sharding_size > 1, "parallel.sharding_stage", "parallel.sharding_size");
+  check(config.parallel.tp_size > 1, "parallel.sequence_parallel", "parallel.tp_size");
   check(config.parallel.sep_size > 1, "parallel.sep_mode", "parallel.sep_size");
   check(config.checkpoint.keep > 0, "checkpoint.every_steps", "checkpoint.keep");
+  check(config.checkpoint.keep > 0, "checkpoint.every_minutes", "checkpoint.keep");
   check(config.data.source == DataSource::files, "data.path", "data.source");
   const auto augments = [&](Augment kind) { return std::ranges::count(config.data.augment, kind) > 0; };
   check(augments(Augment::rand_augment), "data.rand_augment_ops", "data.augment");

@@ -128,6 +128,7 @@ struct ScheduleConfig {
 
 struct CheckpointConfig {
   std::optional<Index> every_steps;
+  std::optional<double> every_minutes = 10;
   Index keep = 2;
   Index buffer_mib = 1024;
 };

@@ -144,6 +144,7 @@ const std::vector<Key>& config_keys() {
       KEY(schedule.warmup_epochs, Real{0, 1 << 20}),
 
       KEY(checkpoint.every_steps, Optional<Whole>{kCount}),
+      KEY(checkpoint.every_minutes, Optional<Real>{kPositive}),
       KEY(checkpoint.keep, Whole{0}),
       KEY(checkpoint.buffer_mib, kSize),
 

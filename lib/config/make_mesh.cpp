@@ -137,4 +137,22 @@ Mesh make_mesh(const Config& config, std::optional<int> ranks) {
   return {*mode, sizes, axis_order(config, sizes)};
 }
 
+std::optional<std::string> grid_advice(const Config& config, const Mesh& mesh) {
+  const ParallelConfig& parallel = config.parallel;
+  const std::vector<int> grid = tensor_grid(config, mesh.mode());
+  const Index chosen = parallel.tp_depth ? 1 : 0;  // of the leading axes, by the user
+  if (grid.size() == 1 || std::count(grid.begin() + chosen, grid.end(), 1) == 0) return std::nullopt;
+  if (parallel.tp_grid && parallel.tp_size > 1) return std::nullopt;
+  std::vector<Index> full(grid.size(), 2);
+  full[0] = parallel.tp_depth.value_or(2);
+  const std::string actual =
+      parallel.tp_size > 1
+          ? fmt::format("the grid is {}, and an axis of size 1 splits nothing", fmt::join(grid, " x "))
+          : fmt::format("there is no tensor parallelism{}",
+                        mesh.size(data_axes()) > 1 ? ", and the ranks are data-parallel replicas" : "");
+  return fmt::format("{}, but {}, so {}. The smallest full grid is {}, with parallel.tp_size={}",
+                     config.quote("parallel.tp_mode"), config.quote("parallel.tp_size"), actual, fmt::join(full, " x "),
+                     full[0] << (full.size() - 1));
+}
+
 }  // namespace vit

@@ -7,6 +7,7 @@ inline constexpr const char* kConfigFile = "config.yaml";  // each checkpoint ha
 inline constexpr const char* kMetricsFile = "metrics.jsonl";
 inline constexpr const char* kRanksFile = "ranks.json";
 inline constexpr const char* kConfusionFile = "confusion.json";
+inline constexpr const char* kTraceFile = "trace.json";
 inline constexpr const char* kModelFolder = "model";
 
 }  // namespace vit

@@ -5,6 +5,7 @@
 #include <map>
 
 #include "lib/config/keys.hpp"
+#include "lib/config/suggestions.hpp"
 #include "lib/config/yaml.hpp"
 #include "lib/io/error.hpp"
 #include "lib/io/file.hpp"
@@ -58,6 +59,8 @@ class Flattener {
   void add(const std::string& key, const YamlNode& node, const std::string& where) {
     if (node.kind == Kind::map && key.find('.') == std::string::npos) return add_section(key, node);
     if (node.kind == Kind::map) {
+      // As ColossalAI's parallel.tensor is.
+      if (find_key(key) == nullptr && intended_key(key)) throw InputError(where + ": " + unknown_key(key));
       throw InputError(
           fmt::format("{}: {} takes a value, not a section; check the indentation", where, printable(key)));
     }

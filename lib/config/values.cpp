@@ -100,7 +100,8 @@ double Real::parse(const Setting& setting) const {
   const std::optional<double> value = to_number<double>(text);
   if (!value || std::isnan(*value) || *value < least || *value > most) refuse_number(setting, wanted, text);
   const auto single = static_cast<float>(*value);  // as the kernels will see it
-  if ((excludes_least && single == least) || (excludes_most && single == most)) refuse(setting, wanted);
+  if ((excludes_least && single == least) || (excludes_most && single == most))
+    refuse(setting, wanted, single == *value ? "" : fmt::format("in fp32 it rounds to {}", single));
   return *value;
 }
 

@@ -160,6 +160,13 @@ class JoinedBatches final : public Dataset {
     return words;
   }
 
+  std::optional<std::string> changed_file() const override {
+    for (const BatchFile& batch : batches_) {
+      if (batch.file.file->stamp() != batch.stamp) return batch.file.name;
+    }
+    return std::nullopt;
+  }
+
   bool operator==(const JoinedBatches& other) const {
     bool equal = size_ == other.size_;
     for (Index i = 0; equal && i < size_; ++i) equal = label(i) == other.label(i) && stored(i) == other.stored(i);

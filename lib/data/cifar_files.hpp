@@ -29,6 +29,7 @@ struct BatchFile {
   Index first_image;  // where it starts in the file
   Index stride;
   std::vector<std::uint8_t> labels;
+  FileStamp stamp = file.file->stamp();  // when the labels were read
 
   void read(Index index, std::uint8_t* pixels) const { file.read(first_image + index * stride, pixels, kImageBytes); }
 };

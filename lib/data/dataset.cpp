@@ -2,6 +2,7 @@
 
 #include <fmt/format.h>
 
+#include <array>
 #include <filesystem>
 #include <map>
 #include <numeric>
@@ -46,6 +47,7 @@ class Selection final : public Dataset {
   std::vector<std::uint64_t> fingerprint() const override {
     return size() > 0 ? whole_->fingerprint() : std::vector<std::uint64_t>{};
   }
+  std::optional<std::string> changed_file() const override { return whole_->changed_file(); }
 
  private:
   Index place(Index index) const { return chosen_ ? (*chosen_)[index] : index; }
@@ -55,7 +57,8 @@ class Selection final : public Dataset {
   std::optional<std::vector<Index>> chosen_;
 };
 
-Data open_source(const Config& config) {
+// Nothing for a folder that does not hold CIFAR.
+std::optional<Data> open_without_listing(const Config& config) {
   if (config.data.source == DataSource::generated) {
     return generate_data(config.model.image_size, config.model.num_labels,
                          std::max(kGeneratedImages, config.train.batch_size));
@@ -68,10 +71,23 @@ Data open_source(const Config& config) {
                     "data.source=generated",
                     config.quote("data.path"), error ? "cannot be read: " + error.message() : "does not exist"));
   }
-  for (const auto open : {open_cifar, open_image_folder}) {
-    if (std::optional<Data> data = open(path, config.model.image_size, config.data.resample)) return *data;
+  return open_cifar(path, config.model.image_size, config.data.resample);
+}
+
+// Returns what make(the config's source) does.
+Data open_source(const Config& config, const World& world, Splits splits,
+                 const std::function<Data(const Data&)>& make) {
+  std::optional<Data> data;
+  world.together([&] { data = open_without_listing(config); });
+  std::array<Index, 2> any{data ? 1 : 0, data ? 0 : 1};
+  world.max(any);
+  if (any[0] == any[1]) throw InputError("the ranks have found different kinds of data in " + config.data.path);
+  if (!data) data = open_image_folder(config, world, splits);
+  if (data) {
+    world.together([&] { data = make(*data); });
+    return *data;
   }
-  throw InputError(path +
+  throw InputError(config.data.path +
                    ": this does not hold CIFAR-10's data_batch_1.bin or data_batch_1, CIFAR-100's train.bin or train, "
                    "or unpacked images as train/CLASS/IMAGE and test/CLASS/IMAGE. scripts/download_cifar10.sh fetches "
                    "CIFAR-10");
@@ -128,13 +144,8 @@ bool user_gave_num_labels(const Config& config) {
   return !config.model.init_from || origin->second != std::filesystem::path(*config.model.init_from) / kModelFile;
 }
 
-}  // namespace
-
-Data open_data(const Config& config) { return select_for_training(open_source(config), config); }
-
 // A class with no test image need not be known to the model.
-Data open_test_data(const Config& config) {
-  Data data = open_source(config);
+Data select_for_testing(Data data, const Config& config) {
   std::set<int> tested;
   for (Index i = 0; i < data.test->size() && !data.label_names.empty(); ++i) tested.insert(data.test->label(i));
   std::vector<std::string> names;
@@ -151,8 +162,7 @@ Data open_test_data(const Config& config) {
   return select(data, config, 0);
 }
 
-Data adopt_data(Config& config) {
-  const Data data = open_source(config);
+Data adopt(const Data& data, Config& config) {
   if (config.model.num_labels != data.classes && !user_gave_num_labels(config)) {
     config.model.num_labels = data.classes;
     config.origins["model.num_labels"] = "the classes of " + config.data.path;
@@ -162,6 +172,20 @@ Data adopt_data(Config& config) {
   const bool known = find_labels(data.label_names, config.label_names).size() == config.label_names.size();
   if (!data.label_names.empty() && (!known || config.label_names.empty())) config.label_names = data.label_names;
   return select_for_training(data, config);
+}
+
+}  // namespace
+
+Data open_data(const Config& config, const World& world) {
+  return open_source(config, world, Splits::both, [&](const Data& data) { return select_for_training(data, config); });
+}
+
+Data open_test_data(const Config& config, const World& world) {
+  return open_source(config, world, Splits::test, [&](const Data& data) { return select_for_testing(data, config); });
+}
+
+Data adopt_data(Config& config, const World& world) {
+  return open_source(config, world, Splits::both, [&](const Data& data) { return adopt(data, config); });
 }
 
 Checksum checksum_of(const Data& data) {

@@ -5,6 +5,7 @@
 #include <string>
 #include <vector>
 
+#include "lib/comm/world.hpp"
 #include "lib/config/config.hpp"
 #include "lib/io/checksum.hpp"
 
@@ -28,6 +29,9 @@ class Dataset {
 
   // Words that tell these images from others. Checkpoints depend on them, so docs/checkpoints.md defines them.
   virtual std::vector<std::uint64_t> fingerprint() const { return {}; }
+
+  // A file that this rank has found to be written to since the data set was opened.
+  virtual std::optional<std::string> changed_file() const { return std::nullopt; }
 };
 
 struct Data {
@@ -39,15 +43,15 @@ struct Data {
 };
 
 // The config's data, at the model's size. Checks that it suits the model and the batch size. If `Config::label_names`
-// has the names of all its classes, they are numbered as they are there.
-Data open_data(const Config& config);
+// has the names of all its classes, they are numbered as they are there. All ranks call this, and throw together.
+Data open_data(const Config& config, const World& world);
 
 // The same, for a model that is about to learn these classes: it first sets `Config::label_names`, and
 // `model.num_labels` unless the user has given that.
-Data adopt_data(Config& config);
+Data adopt_data(Config& config, const World& world);
 
 // The same as `open_data`, but the training set is empty, and a folder of images need not have one.
-Data open_test_data(const Config& config);
+Data open_test_data(const Config& config, const World& world);
 
 Checksum checksum_of(const Data& data);
 

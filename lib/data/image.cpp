@@ -99,13 +99,12 @@ void resize(const Source& from, const Target& to, Resample resample) {
 
 }  // namespace
 
-void load_image(const std::string& path, Index size, Resample resample, std::uint8_t* pixels) {
-  const DecodedImage image = decode_image(Extent::open(path), Decode::pixels);
+void load_image(const Extent& file, Index size, Resample resample, std::uint8_t* pixels) {
+  const DecodedImage image = decode_image(file, Decode::pixels);
   resize(upright(image), Target::planar(pixels, size, size), resample);
 }
 
-void check_image(const std::string& path) {
-  const Extent file = Extent::open(path);
+void check_image(const Extent& file) {
   // One that lacks its format's last bytes is cut short, or has something harmless after them.
   const std::string end = file.text({file.size() - 8, file.size()});
   decode_image(file, end.ends_with("\xFF\xD9") || end.starts_with("IEND") ? Decode::header : Decode::pixels);

@@ -4,10 +4,11 @@
 
 #include <filesystem>
 #include <map>
+#include <nlohmann/json.hpp>
 #include <set>
 
-#include "lib/data/image.hpp"
-#include "lib/io/extent.hpp"
+#include "lib/data/image_files.hpp"
+#include "lib/io/error.hpp"
 #include "lib/io/text.hpp"
 #include "lib/io/units.hpp"
 
@@ -15,8 +16,9 @@ namespace vit {
 namespace {
 
 namespace fs = std::filesystem;
+using Json = nlohmann::json;
 using Names = std::initializer_list<std::string_view>;
-using Split = std::map<std::string, std::vector<std::string>>;  // each class's images, as paths
+using ImagesByClass = std::map<std::string, std::vector<std::string>>;  // each class's images, as paths from the root
 
 bool is_among(std::string_view name, Names names) { return std::find(names.begin(), names.end(), name) != names.end(); }
 
@@ -44,12 +46,12 @@ class Finder {
   bool saw_a_split() const { return saw_a_split_; }
 
   // The first of these that has images in classes.
-  Split find_split(Names names) {
+  ImagesByClass find_split(Names names) {
     for (const std::string_view name : names) {
       for (const std::string& folder : top_.folders) {
         if (lower_case(folder) != name) continue;
         saw_a_split_ = true;
-        if (Split split = read_split(root_ / folder); !split.empty()) return split;
+        if (ImagesByClass split = read_split(root_ / folder); !split.empty()) return split;
       }
     }
     return {};
@@ -81,13 +83,15 @@ class Finder {
     return is_among(ending, {".jpg", ".jpeg", ".jpe", ".jfif", ".png"});
   }
 
-  Split read_split(const std::string& path) {
+  ImagesByClass read_split(const std::string& path) {
     const Listing listing(path);
-    Split split;
+    const std::size_t root_length = (root_ / "").string().size();
+    ImagesByClass split;
     for (const std::string& name : listing.folders) {
       std::set<fs::path> seen{fs::canonical(root_), fs::canonical(path)};
       std::vector<std::string> images;
       collect(fs::path(path) / name, seen, images);
+      for (std::string& image : images) image.erase(0, root_length);
       if (!images.empty()) split[name] = std::move(images);
     }
     for (const std::string& name : listing.files) {
@@ -114,60 +118,55 @@ class Finder {
   std::map<std::string, LeftOut> left_out_;  // by cause
 };
 
-class ImageFiles final : public Dataset {
- public:
-  ImageFiles(Split split, const std::set<std::string>& classes, Index image_size, Resample resample)
-      : image_size_(image_size), resample_(resample) {
-    for (int label = 0; const std::string& name : classes) {
-      std::move(split[name].begin(), split[name].end(), std::back_inserter(paths_));
-      labels_.resize(paths_.size(), label++);
-    }
-  }
-
-  Index size() const override { return std::ssize(paths_); }
-  int label(Index index) const override { return labels_[index]; }
-  void read(Index index, std::uint8_t* pixels) const override {
-    load_image(paths_[index], image_size_, resample_, pixels);
-  }
-  bool decodes() const override { return true; }
-  void check(Index index) const override { check_image(paths_[index]); }
-
-  // Another image nearly always compresses to another size, so few files have to be opened.
-  std::vector<std::uint64_t> fingerprint() const override {
-    constexpr Index kMostOpened = 1024;
-    constexpr Index kMostBytes = 65536;
-    std::vector<std::uint64_t> words;
-    for (Index i = 0; i < size(); ++i) {
-      std::error_code error;
-      words.push_back(fs::file_size(paths_[i], error));
-      if (error || i % ceil_div(size(), kMostOpened) == 0)  // opening it gives the better message
-        words.push_back(checksum(Extent::open(paths_[i]).text({0, kMostBytes})));
-    }
-    return words;
-  }
-
- private:
-  Index image_size_;
-  Resample resample_;
-  std::vector<std::string> paths_;
-  std::vector<int> labels_;
-};
-
-}  // namespace
-
-std::optional<Data> open_image_folder(const std::string& path, Index image_size, Resample resample) try {
-  if (!fs::is_directory(path)) return std::nullopt;
+// Null without a split.
+Json list_folder(const std::string& path) try {
+  if (!fs::is_directory(path)) return nullptr;
   Finder finder(path);
-  Split train = finder.find_split({"train", "training"});
-  Split test = finder.find_split({"test", "testing", "val", "valid", "validation"});
-  if (!finder.saw_a_split()) return std::nullopt;
+  const ImagesByClass train = finder.find_split({"train", "training"});
+  const ImagesByClass test = finder.find_split({"test", "testing", "val", "valid", "validation"});
+  if (!finder.saw_a_split()) return nullptr;
   if (test.empty()) {
     throw InputError(path +
                      ": there is no JPEG or PNG image to test on, as test/CLASS/IMAGE; val, valid or validation may "
                      "stand for test");
   }
+  return {{"train", train}, {"test", test}, {"warnings", finder.warnings()}};
+} catch (const fs::filesystem_error& error) {
+  throw InputError(error.path1().string() + ": cannot read: " + error.code().message());
+}
 
-  Data data{.warnings = finder.warnings()};
+// As CBOR, since a file's name need not be UTF-8.
+Json list_once(const std::string& path, const World& world) {
+  std::string bytes;
+  world.together([&] {
+    if (world.rank() == 0) Json::to_cbor(list_folder(path), bytes);
+  });
+  world.broadcast(bytes);
+  return Json::from_cbor(bytes);
+}
+
+ImageList with_labels(const fs::path& root, const ImagesByClass& split, const std::set<std::string>& classes) {
+  const std::string prefix = root / "";
+  ImageList list;
+  for (int label = 0; const std::string& name : classes) {
+    if (const auto found = split.find(name); found != split.end()) {
+      for (const std::string& image : found->second) list.paths.push_back(prefix + image);
+    }
+    list.labels.resize(list.paths.size(), label++);
+  }
+  return list;
+}
+
+}  // namespace
+
+std::optional<Data> open_image_folder(const Config& config, const World& world, Splits splits) {
+  const std::string& path = config.data.path;
+  const Json listing = list_once(path, world);
+  if (listing.is_null()) return std::nullopt;
+  const auto train = listing["train"].get<ImagesByClass>();
+  const auto test = listing["test"].get<ImagesByClass>();
+
+  Data data{.warnings = listing["warnings"].get<std::vector<std::string>>()};
   std::set<std::string> classes;
   std::vector<std::string> untrained;
   for (const auto& [name, images] : train) classes.insert(name);
@@ -180,17 +179,10 @@ std::optional<Data> open_image_folder(const std::string& path, Index image_size,
   }
   data.classes = std::ssize(classes);
   for (const std::string& name : classes) data.label_names.push_back(is_utf8(name) ? name : printable(name));
-  data.train = std::make_shared<ImageFiles>(std::move(train), classes, image_size, resample);
-  data.test = std::make_shared<ImageFiles>(std::move(test), classes, image_size, resample);
+  data.train =
+      open_image_files(splits == Splits::both ? with_labels(path, train, classes) : ImageList{}, config, world);
+  data.test = open_image_files(with_labels(path, test, classes), config, world);
   return data;
-} catch (const fs::filesystem_error& error) {
-  throw InputError(error.path1().string() + ": cannot read: " + error.code().message());
-}
-
-Data unlabelled_images(const std::vector<std::string>& files, Index image_size, Resample resample) {
-  const std::set<std::string> classes{""};
-  return {.train = std::make_shared<ImageFiles>(Split{}, classes, image_size, resample),
-          .test = std::make_shared<ImageFiles>(Split{{"", files}}, classes, image_size, resample)};
 }
 
 }  // namespace vit

@@ -4,11 +4,10 @@
 
 namespace vit {
 
-// Lists <split>/<class>/<image>, and opens no image. Nothing, if `path` has no folder with a split's name.
-// The training set may be empty.
-std::optional<Data> open_image_folder(const std::string& path, Index image_size, Resample resample);
+enum class Splits : std::uint8_t { both, test };  // whose images are going to be read
 
-// These files as a test set, all with the label 0.
-Data unlabelled_images(const std::vector<std::string>& files, Index image_size, Resample resample);
+// The images of <data.path>/<split>/<class>/<image>. Nothing, if the path has no folder with a split's name. The
+// training set may be empty. All ranks call this, and only rank 0 lists the folder.
+std::optional<Data> open_image_folder(const Config& config, const World& world, Splits splits);
 
 }  // namespace vit

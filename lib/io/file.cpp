@@ -22,14 +22,31 @@ std::string failure(const std::string& path, const char* action) {
   return path + ": cannot " + action + ": " + std::generic_category().message(cause);
 }
 
+[[noreturn]] void fail_to_read(const std::string& path, const char* action) {
+  if (errno == ENOENT || errno == ENOTDIR || errno == EISDIR) throw InputError(failure(path, action));
+  throw IoError(failure(path, action));
+}
+
+FileStamp to_stamp(const struct stat& status) {
+  using namespace std::chrono;
+  return {status.st_size,
+          system_clock::time_point(seconds(status.st_mtim.tv_sec) + nanoseconds(status.st_mtim.tv_nsec))};
+}
+
 }  // namespace
+
+std::optional<FileStamp> stamp_of(const std::string& path) {
+  struct stat status {};
+  return stat(path.c_str(), &status) == 0 ? std::optional(to_stamp(status)) : std::nullopt;
+}
 
 File File::open(const std::string& path) {
   const int descriptor = ::open(path.c_str(), O_RDONLY | O_CLOEXEC | O_NONBLOCK);  // a pipe must not hang the job
-  if (descriptor < 0) throw InputError(failure(path, "open"));
+  if (descriptor < 0) fail_to_read(path, "open");
   File file(path, descriptor);
   struct stat status {};
-  if (fstat(descriptor, &status) != 0 || !S_ISREG(status.st_mode)) throw InputError(path + ": this is not a file");
+  if (fstat(descriptor, &status) != 0) fail_to_read(path, "read");
+  if (!S_ISREG(status.st_mode)) throw InputError(path + ": this is not a file");
   return file;
 }
 
@@ -39,8 +56,11 @@ File File::create(const std::string& path) {
   return {path, descriptor};
 }
 
-File File::extend(const std::string& path) {
-  const int descriptor = ::open(path.c_str(), O_RDWR | O_CLOEXEC);
+File File::extend(const std::string& path) { return extend(path, 0); }
+File File::extend_or_create(const std::string& path) { return extend(path, O_CREAT); }
+
+File File::extend(const std::string& path, int flags) {
+  const int descriptor = ::open(path.c_str(), O_RDWR | O_CLOEXEC | flags, 0666);
   if (descriptor < 0) throw std::runtime_error(failure(path, "write"));
   File file(path, descriptor);
   file.end_ = file.size();
@@ -54,16 +74,23 @@ File::~File() {
   if (descriptor_ >= 0) close(descriptor_);
 }
 
-Index File::size() const {
+FileStamp File::stamp() const {
   struct stat status {};
-  if (fstat(descriptor_, &status) != 0) throw InputError(failure(path_, "read"));
-  return status.st_size;
+  if (fstat(descriptor_, &status) != 0) fail_to_read(path_, "read");
+  return to_stamp(status);
+}
+
+bool File::is_at_its_path() const {
+  struct stat own {};
+  struct stat named {};
+  return fstat(descriptor_, &own) == 0 && stat(path_.c_str(), &named) == 0 && own.st_ino == named.st_ino &&
+         own.st_dev == named.st_dev;
 }
 
 void File::read(Index offset, void* bytes, Index count) const {
   for (Index done = 0; done < count;) {
     const Index got = pread(descriptor_, static_cast<char*>(bytes) + done, count - done, offset + done);
-    if (got < 0 && errno != EINTR) throw InputError(failure(path_, "read"));
+    if (got < 0 && errno != EINTR) fail_to_read(path_, "read");
     if (got == 0) throw InputError(path_ + ": the file is cut short, before byte " + std::to_string(offset + count));
     done += std::max<Index>(got, 0);
   }
@@ -94,6 +121,8 @@ void File::sync() {
   if (fsync(descriptor_) != 0) throw std::runtime_error(failure(path_, "write"));
 }
 
+void File::touch() const { futimens(descriptor_, nullptr); }
+
 void sync_folder(const std::string& path) {
   const int descriptor = ::open(path.c_str(), O_RDONLY | O_DIRECTORY | O_CLOEXEC);
   if (descriptor < 0) throw std::runtime_error(failure(path, "open"));
@@ -117,9 +146,15 @@ void replace_text(const std::string& path, std::string_view text) {
   sync_folder(std::filesystem::absolute(path).parent_path());
 }
 
+void reserve_standard_streams() {
+  int descriptor = 0;
+  while (descriptor >= 0 && descriptor <= STDERR_FILENO) descriptor = ::open("/dev/null", O_RDONLY);
+  close(descriptor);
+}
+
 std::string read_text(const std::string& path, Index most_bytes) {
   std::ifstream stream(path, std::ios::binary);
-  if (!stream) throw InputError(failure(path, "open"));
+  if (!stream) fail_to_read(path, "open");
   std::string text;
   std::array<char, 65536> block{};
   while (stream) {
@@ -127,7 +162,7 @@ std::string read_text(const std::string& path, Index most_bytes) {
     if (std::ssize(text) > most_bytes)
       throw InputError(path + ": the file is over the limit of " + std::to_string(most_bytes) + " bytes");
   }
-  if (stream.bad()) throw InputError(failure(path, "read"));
+  if (stream.bad()) fail_to_read(path, "read");
   return text;
 }
 

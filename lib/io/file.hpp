@@ -1,6 +1,9 @@
-// Files, with errors that name the path and the cause. Reading throws InputError, and writing std::runtime_error.
+// Files, with errors that name the path and the cause. Reading throws InputError, which is an IoError unless the file
+// is missing or has the wrong size or type. Writing throws std::runtime_error.
 #pragma once
 
+#include <chrono>
+#include <optional>
 #include <string>
 #include <string_view>
 
@@ -8,18 +11,31 @@
 
 namespace vit {
 
+// What changes when a file is written to.
+struct FileStamp {
+  Index size = 0;
+  std::chrono::system_clock::time_point modified;
+
+  bool operator==(const FileStamp&) const = default;
+};
+
+std::optional<FileStamp> stamp_of(const std::string& path);  // nothing if the file cannot be reached
+
 class File {
  public:
   static File open(const std::string& path);
   static File create(const std::string& path);  // fails if it exists
   static File extend(const std::string& path);  // an existing one, to read and to append to
+  static File extend_or_create(const std::string& path);
 
   File(File&& other) noexcept;
   File& operator=(File&& other) = delete;
   ~File();
 
   const std::string& path() const { return path_; }
-  Index size() const;
+  FileStamp stamp() const;
+  Index size() const { return stamp().size; }
+  bool is_at_its_path() const;  // false once it has been removed or replaced
 
   // Safe from several threads.
   void read(Index offset, void* bytes, Index count) const;
@@ -27,6 +43,7 @@ class File {
   void append(std::string_view text);
   void truncate(Index size);
   void sync();
+  void touch() const;  // if it can
 
   // Exclusive among processes, until this one closes the file or dies.
   enum class Lock : std::uint8_t { taken, held_elsewhere, unsupported };
@@ -34,6 +51,7 @@ class File {
 
  private:
   File(std::string path, int descriptor) : path_(std::move(path)), descriptor_(descriptor) {}
+  static File extend(const std::string& path, int flags);
 
   std::string path_;
   int descriptor_;
@@ -47,6 +65,9 @@ void write_durably(const std::string& path, std::string_view text);  // fails if
 
 // Durably and in one step, so that a reader sees the old text or the new.
 void replace_text(const std::string& path, std::string_view text);
+
+// So that a file that is opened later cannot take the place of a closed stdin, stdout or stderr.
+void reserve_standard_streams();
 
 // The whole of a file or a pipe.
 std::string read_text(const std::string& path, Index most_bytes);

@@ -67,6 +67,19 @@ std::string to_utf8(std::string_view bytes, const std::string& source) {
   return text;
 }
 
+std::string escape(std::string_view text, bool keeps_line_ends) {
+  std::string shown;
+  while (!text.empty()) {
+    const auto lead = static_cast<unsigned char>(text.front());
+    const std::string_view letter = text.substr(0, std::max(1, std::countl_one(lead)));
+    const bool is_control = lead < ' ' || lead == 0x7F || (letter >= "\u0080"sv && letter <= "\u009F"sv);
+    const bool plain = is_utf8(letter) && (!is_control || (keeps_line_ends && lead == '\n'));
+    shown += plain ? std::string(letter) : fmt::format("\\x{:02x}", lead);
+    text.remove_prefix(plain ? letter.size() : 1);
+  }
+  return shown;
+}
+
 }  // namespace
 
 std::string decode_text(std::string_view bytes, const std::string& source) {
@@ -102,17 +115,17 @@ bool is_utf8(std::string_view text) {
   return owed == 0;
 }
 
+std::string escape_line(std::string_view text) { return escape(text, false); }
+std::string escape_lines(std::string_view text) { return escape(text, true); }
+
 std::string printable(std::string_view text) {
   constexpr std::size_t kLongest = 200;
   std::string_view start = text.substr(0, kLongest);
   const bool utf8 = is_utf8(text);
   while (utf8 && !is_utf8(start)) start.remove_suffix(1);
-  std::string shown;
-  for (const char letter : start) {
-    const auto byte = static_cast<unsigned char>(letter);
-    const bool plain = byte < 0x80 ? std::isprint(byte) != 0 : utf8;
-    shown += plain ? std::string{letter} : fmt::format("\\x{:02x}", byte);
-  }
+  // In another encoding, bytes that happen to form a UTF-8 character do not mean it.
+  std::string shown = utf8 ? escape_line(start) : "";
+  for (std::size_t i = 0; !utf8 && i < start.size(); ++i) shown += escape_line(start.substr(i, 1));
   return start.size() < text.size() ? shown + "..." : shown;
 }
 

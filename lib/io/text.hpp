@@ -13,6 +13,10 @@ std::string decode_text(std::string_view bytes, const std::string& source);
 bool is_utf8(std::string_view text);
 std::string lower_case(std::string text);
 
+// With control characters, and bytes that are not UTF-8, written as \x1b is, so that a terminal shows them as text.
+std::string escape_line(std::string_view text);
+std::string escape_lines(std::string_view text);  // line ends stay
+
 // Part of a file, made short and harmless enough to quote in a message.
 std::string printable(std::string_view text);
 

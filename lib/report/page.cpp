@@ -9,6 +9,7 @@
 #include "lib/config/keys.hpp"
 #include "lib/io/error.hpp"
 #include "lib/io/file.hpp"
+#include "lib/io/text.hpp"
 #include "lib/io/units.hpp"
 #include "lib/report/charts.hpp"
 #include "lib/report/diagrams.hpp"
@@ -200,9 +201,9 @@ std::string write_page(const std::vector<std::string>& folders, const std::strin
     throw InputError(fmt::format("--output is {}, which cannot be written: {}", path, error.what()));
   }
   for (const Run& run : runs) {
-    for (const std::string& problem : run.problems) warnings << "warning: " << problem << '\n';
+    for (const std::string& problem : run.problems) warnings << "warning: " << escape_line(problem) << '\n';
   }
-  return fmt::format("the report of {} is in {}\n", counted(std::ssize(runs), "run"), path);
+  return fmt::format("the report of {} is in {}\n", counted(std::ssize(runs), "run"), escape_line(path));
 }
 
 }  // namespace vit::report

@@ -8,6 +8,7 @@
 #include <cstdio>
 #include <utility>
 
+#include "lib/io/text.hpp"
 #include "lib/io/units.hpp"
 
 namespace vit {
@@ -49,12 +50,12 @@ void Console::erase_bar() {
 
 void Console::say(const std::string& text) {
   erase_bar();
-  out_->info("{}", text);
+  out_->info("{}", escape_lines(text));
 }
 
 void Console::warn(const std::string& text) {
   erase_bar();
-  errors_->warn("{}", text);
+  errors_->warn("{}", escape_line(text));
 }
 
 void Console::progress(const StepRecord& step, Index last_step) {

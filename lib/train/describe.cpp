@@ -4,6 +4,7 @@
 #include <fmt/ranges.h>
 
 #include <nlohmann/json.hpp>
+#include <set>
 #include <utility>
 
 #include "lib/io/table.hpp"
@@ -43,14 +44,15 @@ std::vector<Index> local_shape(const ParameterSpec& spec, const Place& place) {
   return shape(spec, place.shard(spec.rows).size(), place.shard(spec.cols).size());
 }
 
-std::string layers_text(const Job& job, const Place& place) {
-  std::vector<std::string> spans;
-  for (const Range& layers : chunk_layers(job.config, place)) {
-    spans.push_back(layers.size() == 1 ? std::to_string(layers.begin)
-                                       : fmt::format("{}-{}", layers.begin, layers.end - 1));
-  }
-  return fmt::format("{}", fmt::join(spans, ","));
+std::string spans_text(const std::vector<Range>& spans) {
+  std::vector<std::string> texts;
+  texts.reserve(spans.size());
+  for (const Range& span : spans)
+    texts.push_back(span.size() == 1 ? std::to_string(span.begin) : fmt::format("{}-{}", span.begin, span.end - 1));
+  return fmt::format("{}", fmt::join(texts, ","));
 }
+
+std::string layers_text(const Job& job, const Place& place) { return spans_text(chunk_layers(job.config, place)); }
 
 // Short even for a long axis.
 std::string members_text(const Place& place, Axis axis) {
@@ -102,18 +104,56 @@ Table stage_table(const Job& job, const std::vector<Footprint>& stages) {
   return table;
 }
 
+// The parameters that are alike but for their layer.
+struct ParameterRow {
+  std::vector<std::string> cells;  // the name has * in place of the layer's number
+  std::set<Index> layers;
+  std::set<Index> stages;
+};
+
+std::string numbers_text(const std::set<Index>& numbers) {
+  std::vector<Range> spans;
+  for (const Index number : numbers) {
+    if (spans.empty() || spans.back().end < number) spans.push_back({number, number});
+    ++spans.back().end;
+  }
+  return spans_text(spans);
+}
+
 Table parameter_table(const Job& job) {
+  constexpr std::string_view kLayer = ".layer.";
   const Mesh& mesh = job.mesh;
   const auto stages = list_parameters(job.config, mesh);
-  Table table({"parameter", "stage", "global", "largest shard", "smallest shard", "rows over", "columns over"});
   const auto text = [](const std::vector<Index>& sizes) { return fmt::format("{}", fmt::join(sizes, " x ")); };
-  for (std::size_t stage = 0; stage < stages.size(); ++stage) {
+  std::vector<ParameterRow> rows;
+  for (Index stage = 0; stage < std::ssize(stages); ++stage) {
     const Place first = first_of_stage(mesh, stage);
     const Place last(mesh, mesh.ranks() - 1);
     for (const ParameterSpec& spec : stages[stage]) {
-      table.add({spec.name, std::to_string(stage), text(global_shape(spec)), text(local_shape(spec, first)),
-                 text(local_shape(spec, last)), mesh.name(spec.rows.all_axes()), mesh.name(spec.cols.axes)});
+      std::string name = spec.name;
+      std::optional<Index> layer;
+      if (const std::size_t at = name.find(kLayer); at != std::string::npos) {
+        std::size_t digits = 0;
+        layer = std::stol(name.substr(at + kLayer.size()), &digits);
+        name.replace(at + kLayer.size(), digits, "*");
+      }
+      const std::vector cells{name,
+                              text(global_shape(spec)),
+                              text(local_shape(spec, first)),
+                              text(local_shape(spec, last)),
+                              mesh.name(spec.rows.all_axes()),
+                              mesh.name(spec.cols.axes)};
+      auto row = std::ranges::find(rows, cells, &ParameterRow::cells);
+      if (row == rows.end()) row = rows.insert(row, {cells});
+      if (layer) row->layers.insert(*layer);
+      row->stages.insert(stage);
     }
+  }
+  Table table(
+      {"parameter", "layers", "stages", "global", "largest shard", "smallest shard", "rows over", "columns over"});
+  for (ParameterRow& row : rows) {
+    row.cells.insert(row.cells.begin() + 1, {numbers_text(row.layers), numbers_text(row.stages)});
+    table.add(row.cells);
   }
   return table;
 }
@@ -153,6 +193,15 @@ Json rank_json(const Job& job, const Place& place, const std::vector<ParameterSp
 }
 
 }  // namespace
+
+std::optional<std::string> memory_advice(const Job& job, Index bytes, const std::string& holder) {
+  Index needed = 0;
+  for (const Footprint& stage : rehearse_stages(job)) needed = std::max(needed, stage.memory());
+  if (needed <= bytes) return std::nullopt;
+  return fmt::format(
+      "this layout does not fit: a rank needs {}, and {} has {}. `vit_train plan` looks for one that does",
+      format_bytes(needed), holder, format_bytes(bytes));
+}
 
 void describe_as_table(const Job& job, std::optional<int> ranks_per_host, std::ostream& out) {
   const std::vector<Footprint> stages = rehearse_stages(job);

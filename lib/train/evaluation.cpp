@@ -29,21 +29,25 @@ std::vector<float> gather_logits(const Job& job, const World& world, const std::
 
 }  // namespace
 
-Totals evaluate_logits(const Job& job, const World& world, Worker& worker, Loader& loader, const LogitVisitor& visit) {
+Totals evaluate_logits(const Job& job, const World& world, Worker& worker, Loader& loader, const LogitVisitor& visit,
+                       const StopCheck& stop) {
   const Index labels = job.config.model.num_labels;
   Index image = 0;
   return worker.evaluate(loader, [&](const Batch& batch, const std::vector<float>& own) {
     const std::vector<float> all = gather_logits(job, world, own, batch.size);
     for (Index first = 0; first < std::ssize(all); first += labels)
       visit(image++, std::span(all).subspan(first, labels));
+    return !stop || !stop();
   });
 }
 
-Score score(const Job& job, const World& world, Worker& worker, Loader& loader, const Dataset& dataset) {
+Score score(const Job& job, const World& world, Worker& worker, Loader& loader, const Dataset& dataset,
+            const StopCheck& stop) {
   Score found;
-  found.totals = evaluate_logits(job, world, worker, loader, [&](Index image, std::span<const float> logits) {
+  const auto count = [&](Index image, std::span<const float> logits) {
     ++found.confusion[{dataset.label(image), std::max_element(logits.begin(), logits.end()) - logits.begin()}];
-  });
+  };
+  found.totals = evaluate_logits(job, world, worker, loader, count, stop);
   return found;
 }
 

@@ -11,9 +11,11 @@
 namespace vit {
 
 using LogitVisitor = std::function<void(Index image, std::span<const float> logits)>;
+using StopCheck = std::function<bool()>;  // all ranks ask it after each batch, and must get the same answer
 
 // All ranks call this. It scores each of the loader's images, and rank 0 visits their logits in order.
-Totals evaluate_logits(const Job& job, const World& world, Worker& worker, Loader& loader, const LogitVisitor& visit);
+Totals evaluate_logits(const Job& job, const World& world, Worker& worker, Loader& loader, const LogitVisitor& visit,
+                       const StopCheck& stop = {});
 
 struct Score {
   Totals totals;
@@ -21,6 +23,7 @@ struct Score {
 };
 
 // The same, for a loader of `dataset`, whose labels are the truth.
-Score score(const Job& job, const World& world, Worker& worker, Loader& loader, const Dataset& dataset);
+Score score(const Job& job, const World& world, Worker& worker, Loader& loader, const Dataset& dataset,
+            const StopCheck& stop = {});
 
 }  // namespace vit

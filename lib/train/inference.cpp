@@ -7,7 +7,7 @@
 #include <numeric>
 
 #include "lib/config/model_folder.hpp"
-#include "lib/data/image_folder.hpp"
+#include "lib/data/image_files.hpp"
 #include "lib/io/error.hpp"
 #include "lib/io/json.hpp"
 #include "lib/io/table.hpp"
@@ -129,7 +129,7 @@ std::string guesses_as_json(const std::string& file, const std::vector<Guess>& g
 
 std::string eval(Job job, const World& world, bool json) {
   Config& config = job.config;
-  world.together([&] { job.data = open_test_data(config); });
+  job.data = open_test_data(config, world);
   Launch launch(job, world, world.connector(), 0, {.other_head = OtherHead::refuse});
   launch.check_images();
   const Data& data = launch.data();
@@ -159,7 +159,7 @@ std::string predict(const Job& job, const World& world, const std::vector<std::s
   Config config = job.config;
   config.train.batch_size = std::min(config.train.batch_size, std::ssize(files));
   Job own(config, world.size());
-  own.data = unlabelled_images(files, config.model.image_size, config.data.resample);
+  own.data = unlabelled_images(files, config, world);
   Launch launch(own, world, world.connector(), 0, {.other_head = OtherHead::refuse});
   launch.check_images();
   launch.warn();

@@ -4,6 +4,7 @@
 
 #include <bit>
 #include <cmath>
+#include <utility>
 
 #include "kernels/cuda/backend.hpp"
 #include "lib/io/error.hpp"
@@ -42,8 +43,8 @@ Launch::Launch(const Job& job, const World& world, const Connect& connect, Index
     : job_(job.placed({.on_gpus = true})), world_(world), console_(console_style(world)) {
   const Config& config = job.config;
   Footprint footprint;
+  data_ = job.data ? *job.data : open_data(config, world);
   world.together([&] {
-    data_ = job.data ? *job.data : open_data(config);
     footprint = rehearse(job_, world.rank());  // for the check of a GPU's memory
     data_checksum_ = checksum_of(data_);
   });
@@ -90,6 +91,20 @@ void Launch::check_images() const {
   });
 }
 
+void Launch::warn_of_changed_data() {
+  std::optional<std::string> own;
+  world_.together([&] {
+    own = data_.train->changed_file();
+    if (!own) own = data_.test->changed_file();
+  });
+  for (const std::string& file : world_.gather(own.value_or(""))) {
+    if (file.empty() || std::exchange(data_changed_, true)) continue;
+    console_.warn(file +
+                  " has changed since the run opened it, so the run is reading a mix of old and new data. Its results "
+                  "cannot be repeated, and it may refuse to resume");
+  }
+}
+
 void Launch::warn() {
   if (world_.rank() != 0) return;
   const Config& config = job_.config;
@@ -129,12 +144,20 @@ void Launch::introduce() {
                            format_count(data_.train->size()), format_count(data_.test->size())));
 }
 
-void require_finite(const Totals& totals, const std::string& loss_name, Index step) {
+void require_finite(const Totals& totals, const std::string& loss_name, Index step, const Config& config) {
   if (std::isfinite(totals.loss) && std::isfinite(totals.grad_squares)) return;
-  throw RunError(
-      fmt::format("the {} is not finite at step {}, so the run stops without a model. Try a lower optimizer.lr, or set "
-                  "schedule.warmup_epochs or train.grad_clip",
-                  std::isfinite(totals.loss) ? "gradient norm" : loss_name, step));
+  std::string advice =
+      "Try a lower optimizer.lr, or set schedule.warmup_epochs or train.grad_clip. If output.dir has a checkpoint "
+      "already, add --overwrite";
+  if ((step == 1 && loss_name == "loss") || config.optimizer.lr == 0) {
+    advice = fmt::format(
+        "No update has changed the weights, so the first ones or the pixels are too large: check {}, data.mean and "
+        "data.std{}",
+        config.model.init_from ? "model.init_from" : "model.initializer_range",
+        config.precision == Precision::fp16 ? ", or use bf16, which has a wider range than fp16" : "");
+  }
+  throw RunError(fmt::format("the {} is not finite at step {}, so the run stops without a model. {}",
+                             std::isfinite(totals.loss) ? "gradient norm" : loss_name, step, advice));
 }
 
 }  // namespace vit

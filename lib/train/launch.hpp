@@ -41,6 +41,9 @@ class Launch {
   // Throws InputError on all ranks if an image is plainly broken. Each rank looks at its share of them.
   void check_images() const;
 
+  // Warns, once, if any rank has found a data file overwritten. All ranks call it.
+  void warn_of_changed_data();
+
   // The start-up summary and its warnings.
   void introduce();
   void warn();             // only the warnings,
@@ -54,6 +57,7 @@ class Launch {
   Console console_;
   Data data_;
   Checksum data_checksum_ = 0;
+  bool data_changed_ = false;
   Cores cores_;
   Hosts hosts_;
   Equipment equipment_;
@@ -64,6 +68,6 @@ class Launch {
 };
 
 // Totals are the same on all ranks, so all of them throw RunError if the run has diverged.
-void require_finite(const Totals& totals, const std::string& loss_name, Index step);
+void require_finite(const Totals& totals, const std::string& loss_name, Index step, const Config& config);
 
 }  // namespace vit

@@ -2,6 +2,7 @@
 
 #include <filesystem>
 
+#include "lib/config/run_files.hpp"
 #include "lib/profile/recording.hpp"
 
 namespace vit {
@@ -30,7 +31,7 @@ void Profiler::report_if_due(bool ending) {
   const Recording recording = collect(world_, launch_.recorder()->spans());
   world_.together([&] {
     if (world_.rank() != 0) return;
-    const std::filesystem::path path = std::filesystem::path(config_.output.dir) / "trace.json";
+    const std::filesystem::path path = std::filesystem::path(config_.output.dir) / kTraceFile;
     launch_.console().say("\n" + profile_table(recording));
     std::filesystem::remove(path);
     File::create(path).append(profile_trace(recording));

@@ -9,6 +9,7 @@
 #include "lib/config/keys.hpp"
 #include "lib/config/run_files.hpp"
 #include "lib/config/values.hpp"
+#include "lib/optim/learning_rate.hpp"
 
 namespace vit {
 namespace {
@@ -36,6 +37,9 @@ std::optional<std::string> find_damage(const World& world, const std::function<v
       work();
     } catch (const NewerFormat&) {
       throw;
+    } catch (const IoError& error) {
+      throw IoError(
+          fmt::format("{}. The checkpoint may be sound, so nothing has been changed; try again", error.what()));
     } catch (const InputError& error) {
       damage = error.what();
     }
@@ -50,13 +54,27 @@ std::optional<std::string> find_damage(const World& world, const std::function<v
   return std::nullopt;
 }
 
+// A cosine spans train.epochs, so the rate jumps when that changes.
+void warn_of_moved_schedule(const Config& earlier, const Config& config, Index step, Index steps_per_epoch,
+                            Console& console) {
+  if (config.schedule.name != LrCurve::cosine || earlier.train.epochs == config.train.epochs ||
+      step >= config.train.epochs * steps_per_epoch)
+    return;
+  console.warn(
+      fmt::format("{}, and was {}, which moves the cosine schedule: the learning rate goes from {:.3g} at step {} to "
+                  "{:.3g} at step {}. "
+                  "To choose the rate yourself, start a new run with a finished run's model as model.init_from",
+                  config.quote("train.epochs"), earlier.train.epochs, learning_rate(earlier, steps_per_epoch, step),
+                  step, learning_rate(config, steps_per_epoch, step + 1), step + 1));
+}
+
 }  // namespace
 
-void require_same_run(const Config& config, const std::string& earlier_file) {
+Config require_same_run(const Config& config, const std::string& earlier_file) {
   const std::vector<Setting> settings = read_config_file(earlier_file);
   Config earlier;  // a key that is newer than the file had its default
   for (const Key& key : config_keys()) {
-    if (may_change(key.name)) continue;
+    if (may_change(key.name) && key.name != "train.epochs") continue;
     try {
       for (const Setting& setting : settings) {
         if (setting.key == key.name) key.read(earlier, setting);
@@ -64,24 +82,27 @@ void require_same_run(const Config& config, const std::string& earlier_file) {
     } catch (const values::BadValue& error) {
       throw InputError(fmt::format("{}: {} {}", earlier_file, key.name, error.what()));
     }
-    if (key.name == "model.init_from" && has_only_moved(earlier, config)) continue;
+    if (may_change(key.name) || (key.name == "model.init_from" && has_only_moved(earlier, config))) continue;
     if (key.show(earlier) != key.show(config)) {
       throw InputError(fmt::format("{}, but {} already holds a run in which it is {}. {}", config.quote(key.name),
                                    config.output.dir, key.show(earlier), kHowToStartAnew));
     }
   }
+  return earlier;
 }
 
-Index resume(const Config& config, const World& world, Launch& launch, const std::vector<Index>& steps) {
+Index resume(const Config& config, const World& world, Launch& launch, const std::vector<Index>& steps,
+             Index steps_per_epoch) {
   const Shelf shelf(config.output.dir);
   Worker& worker = launch.worker();
   Parameters& parameters = worker.context().parameters;
   for (const Index step : steps) {
     Manifest manifest;
+    Config earlier;
     std::optional<std::string> damage = find_damage(world, [&] { manifest = shelf.read_manifest(step); });
     if (!damage) {
       world.together([&] {
-        require_same_run(config, shelf.path(step) + "/" + kConfigFile);
+        earlier = require_same_run(config, shelf.path(step) + "/" + kConfigFile);
         if (manifest.data == launch.data_checksum()) return;
         throw InputError(fmt::format("{}, which holds other data than the run in {} was trained on. {}",
                                      config.quote("data.path"), config.output.dir, kHowToStartAnew));
@@ -93,6 +114,7 @@ Index resume(const Config& config, const World& world, Launch& launch, const std
     if (!damage) {
       parameters.publish();
       worker.loss_scale().restore(manifest.progress.loss_scale, manifest.progress.calm_steps);
+      warn_of_moved_schedule(earlier, config, step, steps_per_epoch, launch.console());
       return step;
     }
     launch.console().warn(fmt::format("the checkpoint of step {} cannot be used{}: {}", step,

@@ -9,13 +9,17 @@
 namespace vit {
 
 // What every refusal to use a folder ends with.
-inline constexpr const char* kHowToStartAnew = "Start a new run with --set output.dir=FOLDER, or remove the old one";
+inline constexpr const char* kHowToStartAnew =
+    "Start a new run with --set output.dir=FOLDER, or replace this one with --overwrite";
 
 // Throws InputError if `config` differs from the one in the file in a key that makes it another experiment.
-void require_same_run(const Config& config, const std::string& earlier_file);
+// Returns the file's values for those keys, and for train.epochs.
+Config require_same_run(const Config& config, const std::string& earlier_file);
 
 // All ranks call this, with the shelf's steps, newest first. It loads the first checkpoint that all of them can read,
-// warns of the others, and returns its step. It throws InputError if there is none, or if it is another run's.
-Index resume(const Config& config, const World& world, Launch& launch, const std::vector<Index>& steps);
+// warns of the others, and returns its step. It throws InputError if there is none, if it is another run's, or if a
+// file cannot be read.
+Index resume(const Config& config, const World& world, Launch& launch, const std::vector<Index>& steps,
+             Index steps_per_epoch);
 
 }  // namespace vit

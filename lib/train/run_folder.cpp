@@ -3,10 +3,10 @@
 #include <fmt/format.h>
 
 #include <filesystem>
-#include <fstream>
 #include <nlohmann/json.hpp>
 
 #include "lib/checkpoint/export.hpp"
+#include "lib/checkpoint/safetensors.hpp"
 #include "lib/checkpoint/shelf.hpp"
 #include "lib/config/model_folder.hpp"
 #include "lib/config/run_files.hpp"
@@ -35,14 +35,35 @@ void add_event(EventFile& events, const nlohmann::ordered_json& line) {
   events.add(line["step"].get<Index>(), scalars);
 }
 
+// Adds the lines up to `step` to the events, and returns their length. The lines of later steps, and a last line that
+// was cut short, are going to be written again.
+Index replay(std::string_view text, Index step, EventFile& events, History& history) {
+  Index kept = 0;
+  for (std::size_t begin = 0, end = 0; (end = text.find('\n', begin)) != std::string::npos; begin = end + 1) {
+    const auto json = nlohmann::ordered_json::parse(text.substr(begin, end - begin), nullptr, false);
+    if (!json.contains("step") || !json.contains("event") || !json["step"].is_number_unsigned()) continue;
+    history.last_step = std::max(history.last_step, json["step"].get<Index>());
+    if (history.last_step > step) continue;
+    kept = static_cast<Index>(end) + 1;
+    add_event(events, json);
+    history.steps += json["event"] == "step" ? 1 : 0;
+    history.evaluated = json["step"] == step && json["event"] == "eval";
+  }
+  return kept;
+}
+
 template <class Work>
 void with_folder(const Config& config, const Work& work) {
   try {
     work(fs::path(config.output.dir));
   } catch (const InputError&) {
     throw;
+  } catch (const FolderLock::Busy& holder) {
+    throw InputError(
+        fmt::format("{}, which is in use by another run ({}). Wait for it to end, or give this one its own folder",
+                    config.quote("output.dir"), holder.what()));
   } catch (const std::runtime_error& error) {
-    throw InputError(fmt::format("{}, which cannot be written to: {}", config.quote("output.dir"), error.what()));
+    throw InputError(fmt::format("{}, which cannot be written to: {}", config.quote("output.dir"), explain(error)));
   }
 }
 
@@ -50,83 +71,99 @@ void with_folder(const Config& config, const Work& work) {
 
 std::string RunFolder::model_path(const Config& config) { return fs::path(config.output.dir) / kModelFolder; }
 
-RunFolder::RunFolder(const Config& config) : config_(config) {
+RunFolder::RunFolder(const Config& config, bool overwrite) : config_(config), overwrite_(overwrite) {
   with_folder(config, [&](const fs::path& folder) {
-    if (fs::exists(folder / kMetricsFile)) {
-      metrics_.emplace(File::extend(folder / kMetricsFile));
-      lock();
+    if (!fs::exists(folder)) return;
+    lock();
+    const fs::path model = model_path(config);
+    if (fs::exists(model) && !fs::is_directory(model)) throw std::runtime_error(model.string() + " is not a folder");
+    if (overwrite) {
+      std::error_code ignored;
+      if (!config.model.init_from || !fs::equivalent(*config.model.init_from, model, ignored)) return;
+      throw InputError(fmt::format("{}, which --overwrite would remove. Give the new run another output.dir",
+                                   config.quote("model.init_from")));
     }
     checkpoints_ = Shelf(folder).steps();
-    model_step_ = exported_step(model_path(config));
-    if (!checkpoints_.empty()) return;
-
-    // A run that stopped before its first checkpoint may start again, but another may not take its place.
-    const bool has_config = fs::exists(folder / kConfigFile);
-    const bool has_steps = metrics_ && metrics_->size() > 0;
-    const bool has_model = fs::exists(model_path(config));
-    if (has_config && (has_steps || has_model)) require_same_run(config, folder / kConfigFile);
-    if ((has_model && model_step_ == 0) || ((has_steps || has_model) && !has_config) || (has_config && !metrics_)) {
-      throw InputError(fmt::format("{}, which already holds a run's files, and no checkpoint to continue from. {}",
-                                   config.quote("output.dir"), kHowToStartAnew));
-    }
+    has_model_ = fs::exists(model / kModelFile) || fs::exists(model / kWeightsFile);
+    model_step_ = exported_step(model);
+    if (checkpoints_.empty()) protect_files();
   });
 }
 
 void RunFolder::lock() {
-  const File::Lock lock = metrics_->lock();
-  lockable_ = lock != File::Lock::unsupported;
-  if (lock != File::Lock::held_elsewhere) return;
-  throw InputError(
-      fmt::format("{}, which is in use by another run. Wait for it to end, or give this one its own folder",
-                  config_.quote("output.dir")));
+  const fs::path folder = config_.output.dir;
+  lock_.emplace(folder);
+  if (!fs::exists(folder / kMetricsFile)) return;
+  if (File::extend(folder / kMetricsFile).lock() == File::Lock::held_elsewhere)
+    throw FolderLock::Busy("an earlier version, which locks metrics.jsonl");
+  metrics_.emplace(File::extend(folder / kMetricsFile));
 }
 
-bool RunFolder::begin(Index step) {
-  bool evaluated = false;
+// Without a checkpoint, what counts is a model, and files that only have the names of a run's.
+void RunFolder::protect_files() const {
+  const fs::path folder = config_.output.dir;
+  const auto refuse = [&](const char* what) {
+    throw InputError(fmt::format("{}, which already holds {}, and no checkpoint to continue from. {}",
+                                 config_.quote("output.dir"), what, kHowToStartAnew));
+  };
+  const bool has_config = fs::exists(folder / kConfigFile);
+  if (has_model_ && (!has_config || model_step_ == 0)) refuse("a model that is damaged or is not a run's");
+  if (has_model_) require_same_run(config_, folder / kConfigFile);
+  if (fs::exists(folder / kEventFile) || (has_config && metrics_)) return;
+  if (has_config) refuse("a config.yaml that is not a run's");
+  if (metrics_ && metrics_->size() > 0) refuse("a metrics.jsonl that is not a run's");
+}
+
+void RunFolder::create() {
+  if (lock_) return;
   with_folder(config_, [&](const fs::path& folder) {
-    const Shelf shelf(folder);
     fs::create_directories(folder);
-    if (!metrics_) {
-      metrics_.emplace(File::create(folder / kMetricsFile));  // of two runs that start together, this fails in one
-      lock();
-    }
-    if (config_.checkpoint.keep > 0) fs::create_directories(shelf.folder());
-    shelf.tidy(step);
-    replace_text(folder / kConfigFile, config_.to_yaml());
-    events_.emplace(folder / kEventFile);
-    evaluated = forget_after(step);
+    lock();
+    if (metrics_) throw FolderLock::Busy("one that started at the same time");
   });
-  return evaluated;
 }
 
-// The lines of later steps, and a last line that was cut short, are going to be written again.
-bool RunFolder::forget_after(Index step) {
-  std::ifstream lines(metrics_->path(), std::ios::binary);
-  if (!lines) throw std::runtime_error(metrics_->path() + ": cannot read");
-  Index read = 0;
-  Index kept = 0;
-  bool evaluated = false;
-  for (std::string line; std::getline(lines, line) && !lines.eof();) {
-    read += std::ssize(line) + 1;
-    const auto json = nlohmann::ordered_json::parse(line, nullptr, false);
-    if (!json.contains("step") || !json.contains("event")) continue;
-    if (json["step"] > step) break;
-    kept = read;
-    if (json["step"].is_number_unsigned()) add_event(*events_, json);
-    evaluated = json["step"] == step && json["event"] == "eval";
+History RunFolder::begin(Index step) {
+  History history;
+  with_folder(config_, [&](const fs::path& folder) {
+    if (!metrics_) metrics_.emplace(File::create(folder / kMetricsFile));
+    // Whatever is read comes first, so that a read that fails has changed nothing.
+    std::string lines(overwrite_ ? 0 : metrics_->size(), ' ');
+    metrics_->read(0, lines.data(), std::ssize(lines));
+    const Index kept = replay(lines, step, events_.emplace(folder / kEventFile), history);
+
+    if (step == 0) remove_results();
+    Shelf(folder).tidy(step);
+    replace_text(folder / kConfigFile, config_.to_yaml());
+    metrics_->truncate(kept);
+    events_->cut();
+  });
+  return history;
+}
+
+void RunFolder::remove_results() const {
+  const fs::path folder = config_.output.dir;
+  if (overwrite_) {
+    remove_model(model_path(config_));
+    Shelf(folder).clear();
   }
-  metrics_->truncate(kept);
-  events_->cut();
-  return evaluated;
+  for (const char* name : {kRanksFile, kConfusionFile, kTraceFile}) fs::remove(folder / name);
+}
+
+void RunFolder::sync() {
+  lock_->require_held();
+  metrics_->sync();
 }
 
 void RunFolder::record(Index step, const Confusion& confusion) const {
+  lock_->require_held();
   nlohmann::ordered_json json{{"step", step}, {"labels", all_label_names(config_)}};
   for (const auto& [labels, count] : confusion) json["cells"].push_back({labels.first, labels.second, count});
   replace_text(fs::path(config_.output.dir) / kConfusionFile, json_line(json) + "\n");
 }
 
 void RunFolder::record(const StepRecord& step) {
+  lock_->require_held();
   nlohmann::ordered_json line{{"event", "step"},
                               {"step", step.step},
                               {"epoch", step.epoch},

@@ -1,8 +1,14 @@
 #include "lib/train/signals.hpp"
 
+#include <fmt/format.h>
+#include <unistd.h>
+
 #include <array>
 #include <atomic>
 #include <csignal>
+
+#include "lib/comm/launcher.hpp"
+#include "lib/io/folder_lock.hpp"
 
 namespace vit {
 namespace {
@@ -27,6 +33,13 @@ void catch_stop_signals() {
 void release_stop_signals() {
   for (const auto& [number, name] : kSignals) std::signal(number, SIG_DFL);
   if (noted != 0) std::raise(noted);
+}
+
+std::string how_to_stop() {
+  const std::string command = fmt::format("`kill -USR1 {}` on {}", getpid(), host_name());
+  if (!has_launcher()) return fmt::format("with Ctrl-C or {}, which save first", command);
+  return fmt::format("with {}, which saves first; Ctrl-C on {} may kill the ranks before they have saved", command,
+                     is_under_mpirun() ? "mpirun" : "the launcher");
 }
 
 const char* agree_on_stop(const World& world) {

@@ -11,6 +11,9 @@ void catch_stop_signals();
 // For a command with nothing to save: they end the process again, and one that was noted does so now.
 void release_stop_signals();
 
+// The start-up line that says how to stop a run without losing its work.
+std::string how_to_stop();
+
 // All ranks call this, and get the name of a signal that any of them has had, or null.
 const char* agree_on_stop(const World& world);
 

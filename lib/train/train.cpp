@@ -1,14 +1,16 @@
 #include "lib/train/train.hpp"
 
 #include <fmt/format.h>
-#include <unistd.h>
+#include <fmt/ranges.h>
 
 #include <chrono>
 #include <cmath>
+#include <utility>
 
 #include "lib/checkpoint/export.hpp"
 #include "lib/checkpoint/saver.hpp"
 #include "lib/checkpoint/shares.hpp"
+#include "lib/config/run_files.hpp"
 #include "lib/io/error.hpp"
 #include "lib/io/units.hpp"
 #include "lib/optim/learning_rate.hpp"
@@ -31,9 +33,9 @@ struct Found {
   Index model_step = 0;
 };
 
-Found open_folder(const Config& config, const World& world, std::optional<RunFolder>& folder) {
+Found open_folder(const Config& config, const World& world, bool overwrite, std::optional<RunFolder>& folder) {
   world.together([&] {
-    if (world.rank() == 0) folder.emplace(config);
+    if (world.rank() == 0) folder.emplace(config, overwrite);
   });
   std::array sizes{folder ? std::ssize(folder->checkpoints()) : 0, folder ? folder->model_step() : 0};
   world.max(sizes);
@@ -42,14 +44,22 @@ Found open_folder(const Config& config, const World& world, std::optional<RunFol
   return found;
 }
 
+std::string saving_times(const CheckpointConfig& checkpoint) {
+  std::vector<std::string> times{"after each epoch"};
+  if (checkpoint.every_steps) times.push_back("every " + counted(*checkpoint.every_steps, "step"));
+  if (checkpoint.every_minutes) times.push_back(fmt::format("every {:g} min", *checkpoint.every_minutes));
+  return fmt::format("{}", fmt::join(times, ", and "));
+}
+
 class Run {
  public:
-  Run(const Job& job, const World& world)
+  Run(const Job& job, const World& world, bool overwrite)
       : job_(job),
         config_(job.config),
         world_(world),
+        overwrite_(overwrite),
         shelf_(config_.output.dir),
-        found_(open_folder(config_, world, folder_)),
+        found_(open_folder(config_, world, overwrite, folder_)),
         plan_(plan_shares(config_, job.mesh, Optimizer::slot_names(config_))),
         launch_(job, world, world.connector(), 0,
                 {.first_weights = found_.checkpoints.empty(),
@@ -64,19 +74,25 @@ class Run {
   Outcome go() {
     const Clock::time_point start = Clock::now();
     const std::string model = RunFolder::model_path(config_);
-    if (!found_.checkpoints.empty()) step_ = resume(config_, world_, launch_, found_.checkpoints);
+    if (!found_.checkpoints.empty()) {
+      shelf_.require_shared(world_);  // or parts that a rank cannot see would be taken for damage
+      step_ = resume(config_, world_, launch_, found_.checkpoints, training_.batches_per_epoch());
+    }
     if (finished()) {
       console_.say(fmt::format(
           "this run has already finished, at step {}, and its model is in {}. Raise train.epochs or train.max_steps to "
-          "go on, or start a new run with --set output.dir=FOLDER",
+          "go on, replace it with --overwrite, or start a new run with --set output.dir=FOLDER",
           found_.model_step, model));
       return Outcome::done;
     }
     if (step_ == 0) launch_.check_images();
     begin();
+    const Index resumed_step = step_;
     if (const char* signal = take_steps()) {
-      console_.say(fmt::format("stopped on {} after step {}, which is saved in {}; the same command continues the run",
-                               signal, step_, shelf_.path(step_)));
+      // scripts/slurm/run.sh looks for "is saved in" and "was saved earlier".
+      console_.say(fmt::format("stopped on {} after step {}, which {} in {}; the same command{} continues the run",
+                               signal, step_, step_ > resumed_step ? "is saved" : "was saved earlier",
+                               shelf_.path(step_), overwrite_ ? " without --overwrite" : ""));
       return Outcome::stopped;
     }
     worker_.optimizer().with_average([&] { export_model(model, config_, step_, worker_.context(), world_); });
@@ -94,47 +110,88 @@ class Run {
 
   // The model is the last thing that a run writes.
   bool finished() const {
-    if (found_.model_step >= std::max(step_, last_step_)) return true;
+    const std::string too_few =
+        config_.quote(config_.train.max_steps == last_step_ ? "train.max_steps" : "train.epochs");
+    if (found_.model_step >= std::max(step_, last_step_)) {
+      if (found_.model_step > last_step_) {
+        console_.warn(fmt::format("{}, which asks for the model of step {}, but the one in {} is of step {}", too_few,
+                                  last_step_, config_.output.dir, found_.model_step));
+      }
+      return true;
+    }
+    if (step_ > last_step_) {
+      throw InputError(fmt::format(
+          "{}, which ends the run at step {}, but the run in {} is already at step {} and cannot go back. {}", too_few,
+          last_step_, config_.output.dir, step_, kHowToStartAnew));
+    }
     if (found_.model_step == 0 || step_ > 0) return false;
     throw InputError(fmt::format("{}, which already holds a run's model, and no checkpoint to continue from. {}",
                                  config_.quote("output.dir"), kHowToStartAnew));
   }
 
   void begin() {
-    Index evaluated = 0;
-    world_.together([&] { evaluated = folder_ && folder_->begin(step_) ? 1 : 0; });
+    world_.together([&] {
+      if (folder_) folder_->create();
+    });
+    if (step_ == 0 && config_.checkpoint.keep > 0) shelf_.require_shared(world_);
+    History history;
+    world_.together([&] {
+      if (folder_) history = folder_->begin(step_);
+    });
+    Index evaluated = history.evaluated ? 1 : 0;
     world_.max({&evaluated, 1});
     evaluated_ = step_ == 0 || evaluated != 0;
-    world_.together([&] {
-      if (config_.checkpoint.keep == 0 || access(shelf_.folder().c_str(), W_OK) == 0) return;
-      const std::string cause = std::generic_category().message(errno);
-      throw InputError(
-          fmt::format("{}: cannot write: {}. Every rank writes its part of a checkpoint, so all hosts must share "
-                      "output.dir, unless "
-                      "checkpoint.keep is 0",
-                      shelf_.folder(), cause));
-    });
     plan_.data = launch_.data_checksum();
     saver_.emplace(config_, world_, launch_.backend(), plan_,
                    share_of(plan_, world_.rank(), worker_.context().parameters, worker_.optimizer().slots()),
                    [this] { folder_->sync(); });
-
     launch_.introduce();
-    if (folder_ && !folder_->lockable())
-      console_.warn("this file system has no locks, so nothing keeps a second run out of " + config_.output.dir);
+    if (folder_) introduce(history);
+  }
+
+  void introduce(const History& history) {
+    const std::string& folder = config_.output.dir;
+    if (!folder_->lockable())
+      console_.warn("this file system has no locks, so nothing keeps a second run out of " + folder);
+    if (folder_->has_damaged_model())
+      console_.warn(RunFolder::model_path(config_) +
+                    " has a file that is missing or cut short, so it is exported again");
+    if (history.steps < step_) {
+      console_.warn(fmt::format("{}/{} lacks {} of the {} taken so far, so the run's curves are incomplete", folder,
+                                kMetricsFile, format_count(step_ - history.steps), counted(step_, "step")));
+    }
     console_.say(fmt::format("run      {}, at {} an epoch, into {}", counted(last_step_, "step"),
-                             format_count(training_.batches_per_epoch()), config_.output.dir));
+                             format_count(training_.batches_per_epoch()), folder));
+    if (config_.checkpoint.keep == 0) {
+      console_.say("save     never, since checkpoint.keep is 0, so a stop loses all steps from here on");
+    } else {
+      console_.say("save     " + saving_times(config_.checkpoint) + "\nstop     " + how_to_stop());
+    }
     if (step_ > 0) console_.say(fmt::format("resume   after step {}, from {}", step_, shelf_.path(step_)));
+    if (history.last_step > step_) {
+      console_.say(fmt::format("lost     steps {} to {}, which the last launch took and no whole checkpoint holds",
+                               step_ + 1, history.last_step));
+    }
+  }
+
+  void warn_of_changed_files() {
+    launch_.warn_of_changed_data();
+    if (folder_ && !folder_->has_history() && std::exchange(has_history_, false)) {
+      console_.warn(
+          fmt::format("{}/{} has been removed or replaced, so this launch's steps are no longer recorded in it",
+                      config_.output.dir, kMetricsFile));
+    }
   }
 
   // Returns the signal that stopped the run before its end, if one did. A step is saved before it is evaluated, so a
-  // stop is quick, and the evaluation is the first thing that the resumed run does.
+  // stop or a kill loses only the evaluation, which is the first thing that the resumed run does.
   const char* take_steps() try {
     const Index first_step = step_ + 1;
+    saved_ = Clock::now();
     for (Clock::time_point start = Clock::now();;) {
       if (!evaluated_ && (ends_epoch() || step_ >= last_step_)) {
         const Clock::time_point before = Clock::now();
-        evaluate();
+        if (const char* signal = evaluate()) return signal;
         start += Clock::now() - before;
       }
       if (step_ >= last_step_) return nullptr;
@@ -154,17 +211,28 @@ class Run {
 
   bool ends_epoch() const { return step_ % training_.batches_per_epoch() == 0; }
 
+  bool is_time_to_save() const {
+    const std::optional<double>& minutes = config_.checkpoint.every_minutes;
+    Index due = minutes && seconds_since(saved_) >= 60 * *minutes ? 1 : 0;
+    world_.max({&due, 1});
+    return due != 0;
+  }
+
+  // Only steps overlap the writing, so the checkpoint before an evaluation is committed at once.
   void save_if_due(bool stopping) {
-    const bool due = stopping || ends_epoch() || step_ % config_.checkpoint.every_steps.value_or(kMostSteps) == 0;
-    if (!due) return saver_->advance();
+    const bool at_once = stopping || ends_epoch();
+    if (!at_once && step_ % config_.checkpoint.every_steps.value_or(kMostSteps) != 0 && !is_time_to_save())
+      return saver_->advance();
+    warn_of_changed_files();
     const LossScale& scale = worker_.loss_scale();
-    saver_->save({step_, scale.value(), scale.calm_steps()}, stopping ? Saver::Pace::at_once : Saver::Pace::overlapped);
+    saver_->save({step_, scale.value(), scale.calm_steps()}, at_once ? Saver::Pace::at_once : Saver::Pace::overlapped);
+    saved_ = Clock::now();
   }
 
   // A run that diverges keeps the checkpoint that it was writing.
   void check(const Totals& totals, const std::string& loss_name) {
     if (!std::isfinite(totals.loss + totals.grad_squares)) saver_->finish();
-    require_finite(totals, loss_name, step_);
+    require_finite(totals, loss_name, step_, config_);
   }
 
   void train_step(Clock::time_point start) {
@@ -186,10 +254,18 @@ class Run {
     console_.progress(record, last_step_);
   }
 
-  void evaluate() {
+  // Returns a signal that has come meanwhile, unless the run is complete.
+  const char* evaluate() {
+    const Dataset& images = *launch_.data().test;
+    const char* signal = nullptr;
+    const auto stop = [&] {
+      signal = agree_on_stop(world_);
+      return signal != nullptr;
+    };
     Score result;
-    worker_.optimizer().with_average([&] { result = score(job_, world_, worker_, test_, *launch_.data().test); });
+    worker_.optimizer().with_average([&] { result = score(job_, world_, worker_, test_, images, stop); });
     const Totals& totals = result.totals;
+    if (signal != nullptr && static_cast<Index>(totals.samples) < images.size()) return signal;
     check(totals, "test loss");
     if (folder_) folder_->record(step_, result.confusion);  // before the line that marks the step as evaluated
     const EvalRecord record{step_, totals.loss / totals.samples, static_cast<Index>(totals.correct),
@@ -199,7 +275,8 @@ class Run {
     console_.say(fmt::format("epoch {}  step {}  test loss {:.4f}  accuracy {:.2f}% ({} of {})",
                              ceil_div(step_, training_.batches_per_epoch()), step_, record.loss,
                              100 * record.accuracy(), format_count(record.correct), format_count(record.total)));
-    saver_->advance();
+    warn_of_changed_files();
+    return step_ < last_step_ ? signal : nullptr;
   }
 
   // Stages have different groups, so ranks compare them by their axes, as the bits of an index.
@@ -224,6 +301,7 @@ class Run {
   const Job& job_;
   const Config& config_;
   const World& world_;
+  bool overwrite_;
   Shelf shelf_;
   std::optional<RunFolder> folder_;  // on rank 0
   Found found_;
@@ -236,14 +314,16 @@ class Run {
   Index last_step_;
   Index step_ = 0;  // the last that was taken
   bool evaluated_ = true;
+  bool has_history_ = true;
+  Clock::time_point saved_;  // when the last checkpoint was begun, or the steps were
   std::optional<Saver> saver_;
   Profiler profiler_{config_, world_, launch_};
 };
 
 }  // namespace
 
-Outcome train(const Job& job, const World& world) {
-  Run run(job, world);
+Outcome train(const Job& job, const World& world, bool overwrite) {
+  Run run(job, world, overwrite);
   Outcome outcome{};
   World::guard([&] { outcome = run.go(); });
   return outcome;

@@ -7,8 +7,9 @@ namespace vit {
 
 enum class Outcome : std::uint8_t { done, stopped };
 
-// Trains, evaluates and writes the model, continuing the run in `output.dir` if there is one. All ranks call it.
-// InputError and RunError reach all ranks together. Any other exception is one rank's alone.
-Outcome train(const Job& job, const World& world);
+// Trains, evaluates and writes the model, continuing the run in `output.dir` if there is one, or with `overwrite`
+// replacing it. All ranks call it. InputError and RunError reach all ranks together. Any other exception is one rank's
+// alone.
+Outcome train(const Job& job, const World& world, bool overwrite);
 
 }  // namespace vit

@@ -15,6 +15,11 @@ namespace {
 
 constexpr Index kSteps = 3;
 
+// A model that fits its batch has a loss and a gradient of nearly 0, which are mostly rounding. Differences are
+// measured against these sizes then.
+constexpr double kLeastLoss = 1e-2;
+constexpr double kLeastNorm = 1e-3;
+
 // Sums in another order differ by many roundings of f32, and that can tip the rounding of a 16-bit operand.
 double tolerance_of(Precision precision) {
   const double operand = precision == Precision::fp32 ? 0 : precision == Precision::bf16 ? 0x1p-8 : 0x1p-11;
@@ -92,19 +97,19 @@ class Judge {
       squared_errors[tensor][replica] += error * error;
     });
 
+    const double norm = std::max(std::sqrt(alone.grad_squares), kLeastNorm);
     double elements = 0;
     for (const auto& tensor : wanted) elements += static_cast<double>(tensor.size());
     for (std::size_t i = 0; i < wanted.size(); ++i) {
       double squares = 0;
       for (const float value : wanted[i]) squares += double{value} * value;
       // A gradient that is nearly zero is mostly rounding, so it is measured against a thousandth of a typical one.
-      const double floor = 1e-6 * alone.grad_squares / elements * static_cast<double>(wanted[i].size());
+      const double floor = 1e-6 * norm * norm / elements * static_cast<double>(wanted[i].size());
       for (const double squared_error : squared_errors[i])
         note(i, std::sqrt(squared_error), std::sqrt(std::max(squares, floor)));
     }
-    note(wanted.size(), totals.loss - alone.loss, alone.loss);
-    note(wanted.size() + 1, std::sqrt(totals.grad_squares) - std::sqrt(alone.grad_squares),
-         std::sqrt(alone.grad_squares));
+    note(wanted.size(), totals.loss - alone.loss, std::max(alone.loss, kLeastLoss * alone.samples));
+    note(wanted.size() + 1, std::sqrt(totals.grad_squares) - std::sqrt(alone.grad_squares), norm);
   }
 
  private:
@@ -170,7 +175,7 @@ Verdict compare_with_one_rank(const Job& job, const World& world, Launch& launch
     Shards grads;
     const Totals totals = take_step(worker, loader.get(step - 1), step,
                                     learning_rate(job.config, loader.batches_per_epoch(), step), grads);
-    require_finite(totals, "loss", step);
+    require_finite(totals, "loss", step, job.config);
     judge ? judge->compare(step, totals, grads) : send(grads);
   }
   return judge ? judge->verdict() : Verdict{};

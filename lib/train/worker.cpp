@@ -149,7 +149,7 @@ Totals Worker::step(const Batch& batch, Index number, double lr, const std::func
   return totals;
 }
 
-Totals Worker::evaluate(Loader& loader, const std::function<void(const Batch&, const std::vector<float>&)>& inspect) {
+Totals Worker::evaluate(Loader& loader, const std::function<bool(const Batch&, const std::vector<float>&)>& inspect) {
   context_.run(Zero{context_.totals});
   for (Index number = 0; number < loader.batches_per_epoch(); ++number) {
     const Batch& batch = loader.get(number);
@@ -159,7 +159,7 @@ Totals Worker::evaluate(Loader& loader, const std::function<void(const Batch&, c
     prefetch(loader);
     if (!inspect) continue;
     read_totals();  // so that a rank with no logits has finished its traffic too, before the caller waits for others
-    inspect(batch, context_.parameters.download(inputs_.logits.row_range({0, inputs_.positions.size()})));
+    if (!inspect(batch, context_.parameters.download(inputs_.logits.row_range({0, inputs_.positions.size()})))) break;
   }
   everyone_.run(all_reduce(context_.totals));
   return read_totals();

@@ -59,8 +59,9 @@ class Worker {
   Totals step(const Batch& batch, Index number, double lr, const std::function<void()>& inspect = {},
               const Loader* source = nullptr);
 
-  // After each batch, `inspect` gets this rank's part of the logits, laid out as `Inputs::logits`.
-  Totals evaluate(Loader& loader, const std::function<void(const Batch&, const std::vector<float>&)>& inspect = {});
+  // After each batch, `inspect` gets this rank's part of the logits, laid out as `Inputs::logits`, and returns whether
+  // to go on.
+  Totals evaluate(Loader& loader, const std::function<bool(const Batch&, const std::vector<float>&)>& inspect = {});
 
  private:
   struct Tape {

@@ -1,11 +1,17 @@
 #!/usr/bin/env bash
-# What the batch scripts share: run.sh mpirun|srun ARGUMENT... trains, and requeues the job when USR1 has stopped it.
+# What the batch scripts share: run.sh mpirun|srun ARGUMENT... trains, and requeues the job when USR1 has stopped it
+# with new steps saved. Without those, every later launch would end in the same way.
 set -uo pipefail
 
 launcher=$1
 shift
 case $launcher in
-  mpirun) launch=(mpirun -np "$SLURM_NTASKS" --bind-to none) ;;
+  mpirun)
+    # --ntasks-per-node does not always set SLURM_NTASKS. Without a count, mpirun fills the allocation.
+    ranks=${SLURM_NTASKS:-$((${SLURM_NTASKS_PER_NODE:-0} * ${SLURM_JOB_NUM_NODES:-1}))}
+    launch=(mpirun --bind-to none)
+    ((ranks == 0)) || launch+=(-np "$ranks")
+    ;;
   srun)
     launch=(srun --mpi=pmix --kill-on-bad-exit --cpus-per-task="${SLURM_CPUS_PER_TASK:-1}")
     # A rank picks its GPU by its place on the node, so it has to see them all.
@@ -22,16 +28,33 @@ pid='' signal=''
 trap 'signal=${signal:-USR1}; kill -USR1 "$pid" 2>/dev/null' USR1
 trap 'signal=TERM; kill -USR1 "$pid" 2>/dev/null' TERM
 
-"${launch[@]}" "${VIT_TRAIN:-build/vit_train}" "$@" &
+# The run's last line says whether it has saved anything.
+said=$(mktemp) || exit 1
+trap 'rm -f "$said"' EXIT
+exec 3> >(trap '' USR1 TERM && exec tee -p "$said")
+copier=$!
+
+"${launch[@]}" "${VIT_TRAIN:-build/vit_train}" "$@" >&3 3>&- &
 pid=$!
+exec 3>&-
 while kill -0 "$pid" 2>/dev/null; do wait "$pid"; done # a trap ends a wait early
 wait "$pid"
 status=$?
+while kill -0 "$copier" 2>/dev/null; do wait "$copier"; done
 
-# TERM is a cancellation, or a pre-emption that SLURM requeues itself. After USR1, a status above 128 means that it came
-# before the ranks had started, or that srun killed the last of them as they left.
-if [[ $signal != TERM ]] && { ((status == 3)) || [[ $signal == USR1 && $status -gt 128 ]]; }; then
+has_saved() {
+  if ((status == 3)); then
+    ! grep -q 'stopped on .*, which was saved earlier' "$said"
+  else # srun may kill the last ranks as they leave
+    ((status > 128)) && grep -q 'stopped on .*, which is saved in' "$said"
+  fi
+}
+
+# TERM is a cancellation, or a pre-emption that SLURM requeues itself.
+if [[ $signal != TERM ]] && has_saved; then
   echo "requeueing job $SLURM_JOB_ID"
   scontrol requeue "$SLURM_JOB_ID"
+elif [[ $signal == USR1 && $status != 0 ]]; then
+  echo "not requeueing job $SLURM_JOB_ID, because it has saved no new step" >&2
 fi
 exit "$status"

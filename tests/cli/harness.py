@@ -1,7 +1,10 @@
 """Runs the built binary as a user does."""
 
+import contextlib
 import json
 import os
+import shutil
+import signal
 import struct
 import subprocess
 import tempfile
@@ -27,6 +30,7 @@ TINY = [
     "model.intermediate_size=31",
     "train.max_steps=2",
 ]
+ENDLESS = "train={max_steps: null, epochs: 100000}"
 
 
 def command(ranks, words, settings):
@@ -49,6 +53,15 @@ def read_tree(folder):
     return {path: path.is_file() and path.read_bytes() for path in folder.rglob("*")}
 
 
+def read_threads(pid, name):
+    """That file of /proc for each of a process's threads, but for those that end meanwhile."""
+    texts = []
+    for thread in Path(f"/proc/{pid}/task").iterdir():
+        with contextlib.suppress(FileNotFoundError, ProcessLookupError):
+            texts.append((thread / name).read_text())
+    return texts
+
+
 def list_checkpoints(folder):
     return sorted(os.listdir(folder / "checkpoints"))
 
@@ -66,11 +79,12 @@ def write_small_cifar(folder, salt=0):
 class Live:
     """A run that goes on until something stops it."""
 
-    def __init__(self, case, name, settings, ranks):
+    def __init__(self, case, name, settings, ranks, environment=None, prefix=()):
         self.case, self.folder, self.ranks = case, case.folder / name, ranks
-        words = command(ranks, [], [*TINY, "train={max_steps: null, epochs: 100000}", *settings, f"output.dir={name}"])
+        words = [*prefix, *command(ranks, [], [*TINY, ENDLESS, *settings, f"output.dir={name}"])]
+        environment = ENVIRONMENT | (environment or {})
         pipes = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
-        self.process = subprocess.Popen(words, cwd=case.folder, env=ENVIRONMENT, text=True, **pipes)
+        self.process = subprocess.Popen(words, cwd=case.folder, env=environment, text=True, **pipes)
         case.addCleanup(self.process.__exit__, None, None, None)
         case.addCleanup(self.process.terminate)
         self.wait_until(lambda: any(path.stat().st_size for path in self.folder.glob("metrics.jsonl")))
@@ -89,6 +103,14 @@ class Live:
         children = " ".join(path.read_text() for path in Path(f"/proc/{self.process.pid}/task").glob("*/children"))
         sign = f"OMPI_COMM_WORLD_RANK={rank}\0".encode()
         return next(int(pid) for pid in children.split() if sign in Path(f"/proc/{pid}/environ").read_bytes())
+
+    def lines(self):
+        return (self.folder / "metrics.jsonl").read_text().count("\n")
+
+    def stop(self, status=3):
+        """Returns all that the run has printed."""
+        os.kill(self.pid(0), signal.SIGUSR1)
+        return self.ended(status)
 
     def ended(self, status):
         out, errors = self.process.communicate(timeout=120)
@@ -116,10 +138,15 @@ class Case(unittest.TestCase):
         self.assertEqual(done.returncode, status, done.stdout + done.stderr)
         return done
 
-    def train(self, name, *settings, **options):
-        """Trains a tiny model into the folder `name`."""
-        return self.vit_train(settings=[*TINY, *settings, f"output.dir={name}"], **options)
+    def need(self, *words):
+        """Skips the test unless this command succeeds."""
+        if shutil.which(words[0]) is None or subprocess.run(words, capture_output=True, check=False).returncode != 0:
+            self.skipTest(f"needs to run {' '.join(words)}")
 
-    def start(self, name, *settings, ranks=0):
+    def train(self, name, *settings, words=(), **options):
+        """Trains a tiny model into the folder `name`."""
+        return self.vit_train(*words, settings=[*TINY, *settings, f"output.dir={name}"], **options)
+
+    def start(self, name, *settings, ranks=0, **options):
         """Returns once the run has logged a step."""
-        return Live(self, name, settings, ranks)
+        return Live(self, name, settings, ranks, **options)

@@ -2,7 +2,7 @@
 
 import subprocess
 
-from harness import ENVIRONMENT, MPIRUN, TINY, Case, command, read_model
+from harness import ENVIRONMENT, MPIRUN, TINY, Case, command, read_model, read_threads
 
 RENAME = ["unshare", "--uts", "sh", "-c", 'hostname "host$OMPI_COMM_WORLD_RANK" && exec "$@"', "sh"]
 JOB = ["model={hidden_size: 96, intermediate_size: 512}", "train.max_steps=4"]
@@ -10,8 +10,7 @@ JOB = ["model={hidden_size: 96, intermediate_size: 512}", "train.max_steps=4"]
 
 class Hosts(Case):
     def test_the_run_is_the_same_to_the_bit(self):
-        if subprocess.run([*RENAME, "true"], capture_output=True, check=False).returncode != 0:
-            self.skipTest("needs the right to rename a host")
+        self.need(*RENAME, "true")
         layouts = ["tp_mode: 2d, tp_size: 2, sharding_size: 2, sharding_stage: 3", "tp_size: 2, num_microbatches: 2"]
         for number, layout in enumerate(layouts):
             settings = [*JOB, f"parallel={{{layout}}}"]
@@ -19,3 +18,13 @@ class Hosts(Case):
             words = [*MPIRUN, "-np", "4", *RENAME, *command(0, [], [*TINY, *settings, f"output.dir=many{number}"])]
             subprocess.run(words, cwd=self.folder, env=ENVIRONMENT, stdout=subprocess.DEVNULL, check=True, timeout=120)
             self.assertEqual(read_model(self.folder / f"many{number}"), read_model(self.folder / f"one{number}"))
+
+    def test_the_thread_runs_only_where_mpi_allows_any_thread(self):
+        self.need(*RENAME, "true")
+        serialized = {"OMPI_MPI_THREAD_LEVEL": "2"}
+        for name, environment, wanted in [("multiple", {}, True), ("serialized", serialized, False)]:
+            run = self.start(name, prefix=[*MPIRUN, "-np", "2", *RENAME], environment=environment)
+            run.ranks = 2
+            threads = read_threads(run.pid(0), "comm")
+            self.assertEqual("mpi progress\n" in threads, wanted, threads)
+            run.stop()

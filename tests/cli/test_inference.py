@@ -122,7 +122,8 @@ class Trained(Case):
         header, data = read_model(self.folder / "run")
         for tensors, values, status, cause in [
             ({name: header[name] for name in header if "classifier" not in name}, data, 2, "with no classifier"),
-            (header, b"\xff" * len(data), 1, "logits that are not finite"),
+            (header, b"\xff" * len(data), 2, "has a value that is not finite"),
+            (header, b"\x7f" * len(data), 1, "logits that are not finite"),
         ]:
             text = json.dumps(tensors).encode()
             (self.folder / "run/model/model.safetensors").write_bytes(struct.pack("<Q", len(text)) + text + values)

@@ -131,13 +131,12 @@ class Continuing(Case):
         self.train("renamed", *FILES, *changes)
         self.assertEqual([line["step"] for line in read_metrics(self.folder / "renamed", "eval")], [2, 3, 6])
 
-    def test_a_run_without_a_checkpoint_starts_again_only_as_itself(self):
+    def test_a_run_without_a_checkpoint_starts_again(self):
         self.train("run")
         wanted = history(self.folder / "run")
         for name in ("model", "checkpoints"):
             shutil.rmtree(self.folder / "run" / name)
-        self.assertIn("already holds a run", self.train("run", "seed=1", status=2).stderr)
-        self.train("run")
+        self.assertIn("lost     steps 1 to 2,", self.train("run").stdout)
         self.assertEqual(history(self.folder / "run"), wanted)
 
     def test_a_checkpoint_outranks_init_from(self):

@@ -32,7 +32,7 @@ TEST_CASE("five files of one record are five samples", "[data]") {
   write_cifar(folder);
   folder.write("data_batch_3.bin", "");
   folder.write("data_batch_4.bin", record(3) + record(4));
-  const Data data = open_data(config_of("train.batch_size=1 data.path=" + folder.path()));
+  const Data data = open_data(config_of("train.batch_size=1 data.path=" + folder.path()), world());
   REQUIRE(data.train->size() == 5);
   CHECK(data.test->size() == 2);
   std::vector<std::uint8_t> pixels(3072);
@@ -46,7 +46,7 @@ TEST_CASE("five files of one record are five samples", "[data]") {
 TEST_CASE("a faulty file is named", "[data]") {
   const TempFolder folder;
   const auto error = [&](const std::string& words = "train.batch_size=1") {
-    return input_error([&] { open_data(config_of(words + " data.path=" + folder.path())); });
+    return input_error([&] { open_data(config_of(words + " data.path=" + folder.path()), world()); });
   };
   write_cifar(folder);
   CHECK(error() == "(no error)");
@@ -116,8 +116,9 @@ TEST_CASE("decoding, resizing and RandAugment's operations give Pillow's bytes",
   for (std::uint32_t wanted = 0; table >> name >> size >> filter >> effect >> level >> wanted; ++rows) {
     CAPTURE(name, size, effect, level);
     std::vector<std::uint8_t> pixels(3 * size * size);
-    check_image(folder + name);
-    load_image(folder + name, size, filter == "bicubic" ? Resample::bicubic : Resample::bilinear, pixels.data());
+    check_image(Extent::open(folder + name));
+    load_image(Extent::open(folder + name), size, filter == "bicubic" ? Resample::bicubic : Resample::bilinear,
+               pixels.data());
     if (effect >= 0) apply_effect(static_cast<Effect>(effect), level, size, pixels.data());
     std::uint32_t digest = 0;
     for (const std::uint8_t byte : pixels) digest = digest * 16777619 + byte;

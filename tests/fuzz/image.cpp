@@ -32,7 +32,7 @@ void try_input(const std::string& bytes) {
     const DecodedImage header = decode_image(Extent::open(path), Decode::header);
     if (header.width * header.height > 1 << 18) return;  // which would only be slow
     std::array<std::uint8_t, Index{3} * 7 * 7> pixels{};
-    load_image(path, 7, Resample::bicubic, pixels.data());
+    load_image(Extent::open(path), 7, Resample::bicubic, pixels.data());
   } catch (const InputError& error) {
     require(std::string(error.what()).starts_with(path), "a refusal names the file: "s + error.what());
     throw;
