@@ -24,7 +24,7 @@ await() { # what, and a command that succeeds once it has happened
   shift
   until "$@" &>/dev/null; do
     ((SECONDS < end)) || fail "waited in vain for $what"
-    [[ -z ${job:-} ]] || ! job_is FAILED || fail "job $job failed"
+    [[ -z ${job:-} ]] || ! job_is FAILED || "$@" &>/dev/null || fail "job $job failed"
     sleep 0.2
   done
 }
@@ -76,6 +76,7 @@ data: {source: generated}
 model: {patch_size: 8, hidden_size: 32, num_attention_heads: 2, num_hidden_layers: 2, intermediate_size: 64}
 parallel: {tp_mode: 2d, tp_size: 4}
 output: {dir: $run}
+checkpoint: {keep: ${keep:-2}}
 train:
   epochs: 100000
 END
@@ -115,6 +116,14 @@ for launcher in mpirun srun; do
   await "$run to end" job_is CANCELLED
   [[ -d $run/checkpoints/step-$(printf %08d "$(last_step)") ]] || fail "$run did not save its last step"
   echo "ok: cancel_$launcher saved step $(last_step), and was not requeued"
+done
+
+for launcher in mpirun srun; do
+  keep=0 VIT_LAUNCHER=$launcher submit "unsaved_$launcher" cpu_one_node
+  scancel --batch --signal=USR1 "$job"
+  await "$run to end" job_is '\(FAILED\|CANCELLED\)'
+  grep -q "not requeueing job $job" "$run.log" || fail "$run did not say why it ended"
+  echo "ok: unsaved_$launcher had nothing saved, and was not requeued"
 done
 
 status=0

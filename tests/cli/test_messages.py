@@ -80,8 +80,8 @@ class Messages(Case):
         self.assertNotIn("optimizer.lr", errors)
 
     def test_verify_passes_a_loss_of_zero(self):
-        job = [*TINY, "model.num_labels=1", "train.label_smoothing=0.1", "parallel={tp_mode: 2d, tp_size: 4}"]
-        self.assertIn("computes what one rank computes", self.vit_train("verify", ranks=4, settings=job).stdout)
+        job = [*TINY, "model.num_labels=1", "data.augment=[mixup]", "parallel.tp_size=2"]
+        self.assertIn("computes what one rank computes", self.vit_train("verify", ranks=2, settings=job).stdout)
 
     def test_describe_says_what_does_not_fit_and_lists_equal_layers_once(self):
         large = "model={hidden_size: 6144, intermediate_size: 24576, num_hidden_layers: 48}"

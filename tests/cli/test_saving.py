@@ -4,7 +4,6 @@ import fcntl
 import os
 import re
 import shutil
-import signal
 import subprocess
 import threading
 import time
@@ -246,10 +245,8 @@ class Locking(Case):
 
     def test_a_run_that_has_lost_its_lock_stops(self):
         run = self.start("run")
-        os.kill(run.pid(0), signal.SIGSTOP)
-        (run.folder / ".lock").unlink()
-        self.hold(run.folder / ".lock")
-        os.kill(run.pid(0), signal.SIGCONT)
+        self.hold(self.folder / "other lock")
+        (self.folder / "other lock").replace(run.folder / ".lock")
         self.assertIn("lock has been removed, or taken over", run.ended(1))
         self.assertTrue((run.folder / ".lock").exists())
 
