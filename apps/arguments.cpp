@@ -36,10 +36,11 @@ Exit status: 0 done; 2 bad arguments, config or data; 1 a failure while running;
 ranks before they have saved. The same command continues from the last checkpoint.)";
 
 // Read as the config's numbers are, where CLI11 would take 010 for octal.
-void add_count(CLI::App& app, const std::string& name, std::optional<int>& count, const std::string& help) {
-  const auto read = [name, &count](const std::string& text) {
+void add_count(CLI::App& app, const std::string& name, std::optional<int>& count, const std::string& help,
+               Index most = 1 << 20) {
+  const auto read = [name, &count, most](const std::string& text) {
     try {
-      count = static_cast<int>(values::Whole{1, 1 << 20}.parse({.form = Setting::Form::scalar, .items = {text}}));
+      count = static_cast<int>(values::Whole{1, most}.parse({.form = Setting::Form::scalar, .items = {text}}));
     } catch (const values::BadValue& error) {
       throw InputError(name + " " + error.what());
     }
@@ -137,6 +138,9 @@ Arguments parse_arguments(int argc, const char* const* argv) {
   CLI::App& plan = *app.add_subcommand("plan", "Rank the layouts by predicted step time; --set fixes a parallel key");
   add_config_options(plan, arguments);
   add_count(plan, "--ranks", arguments.ranks, "How many ranks; by default, the product of the config's degrees");
+  add_count(plan, "--ranks-per-host", arguments.ranks_per_host, "In place of the machine's number");
+  add_count(plan, "--train-images", arguments.train_images, "How many images an epoch has, for its time",
+            std::numeric_limits<int>::max());
   plan.add_flag("--json", arguments.json, "Print JSON instead of a table");
 
   CLI::App& measure = *app.add_subcommand("measure", "Time this machine, and print a file for parallel.machine");

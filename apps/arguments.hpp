@@ -17,6 +17,7 @@ struct Arguments {
   std::vector<std::string> overrides;
   std::optional<int> ranks;
   std::optional<int> ranks_per_host;
+  std::optional<int> train_images;
   ConvQuestion convolution;
   std::optional<std::string> model;  // a model's folder, or a run's
   std::vector<std::string> images;

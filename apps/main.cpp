@@ -116,7 +116,8 @@ int run(int argc, const char* const* argv, const World& world) {
     case Command::plan:
       answer(world, [&, config = read_config(arguments, world)](std::ostream& out) {
         warn(config);
-        const std::string text = plan_layouts(config, arguments.ranks, json);
+        const std::string text =
+            plan_layouts(config, {arguments.ranks, arguments.ranks_per_host, arguments.train_images}, json);
         out << (json ? text : escape_lines(text));
       });
       break;

@@ -20,6 +20,11 @@ attention_gflops:
   tf32: 4880
   bf16: 78000
   fp16: 78000
+peak_gflops:
+  fp32: 19500
+  tf32: 156000
+  bf16: 312000
+  fp16: 312000
 within_host:
   latency_us: 2
   gb_per_second: 240

@@ -20,6 +20,11 @@ attention_gflops:
   tf32: 16800
   bf16: 247000
   fp16: 247000
+peak_gflops:
+  fp32: 67000
+  tf32: 495000
+  bf16: 989000
+  fp16: 989000
 within_host:
   latency_us: 2
   gb_per_second: 360

@@ -20,6 +20,11 @@ attention_gflops:
   tf32: 22900
   bf16: 90500
   fp16: 90500
+peak_gflops:
+  fp32: 91600
+  tf32: 183000
+  bf16: 362000
+  fp16: 362000
 within_host:
   latency_us: 5
   gb_per_second: 25.6

@@ -40,7 +40,7 @@ struct Figure : Real {
   static std::string show(double value) { return fmt::format("{}", std::stod(fmt::format("{:.3g}", value))); }
 };
 
-// Calls visit(key, field, type) for each key of the file. Those of `cpu` may be left out.
+// Calls visit(key, field, type) for each key of the file. Those of `cpu` and `peak_gflops` may be left out.
 template <class SomeMachine, class Visit>
 void for_each_key(SomeMachine& machine, const Visit& visit) {
   constexpr Figure kRate{{.least = 1e-9, .most = 1e9}};
@@ -61,6 +61,8 @@ void for_each_key(SomeMachine& machine, const Visit& visit) {
   }
   for (const Precision precision : kPrecisions)
     visit("attention_gflops." + name(precision), machine.at(precision).attention_gflops, kRate);
+  for (const Precision precision : kPrecisions)
+    visit("peak_gflops." + name(precision), machine.at(precision).peak_gflops, Optional<Figure>{kRate});
   visit("within_host.latency_us", machine.within_host.latency_us, kDelay);
   visit("within_host.gb_per_second", machine.within_host.gb_per_second, kRate);
   visit("between_hosts.latency_us", machine.between_hosts.latency_us, kDelay);
@@ -77,7 +79,7 @@ Machine parse(std::vector<Setting> settings, const std::string& source) {
   for_each_key(machine, [&](const std::string& key, auto& field, const auto& type) {
     const auto setting = std::find_if(settings.begin(), settings.end(), [&](const Setting& s) { return s.key == key; });
     if (setting == settings.end()) {
-      if (!key.starts_with("cpu.")) missing.push_back(key);
+      if (!key.starts_with("cpu.") && !key.starts_with("peak_gflops.")) missing.push_back(key);
       return;
     }
     try {
@@ -104,6 +106,7 @@ std::string default_name(Device device) {
   if (device == Device::cpu) return "cpu";
   try {
     const std::string gpu = lower_case(select_gpu(0).name);
+    if (gpu.find(" a100") != std::string::npos && gpu.find("40gb") != std::string::npos) return "a100_40gb";
     for (const auto& [name, text] : shipped()) {
       if (gpu.find(" " + name) != std::string::npos) return name;
     }
@@ -128,6 +131,22 @@ double Machine::product_flops(Precision precision, Index m, Index k, Index n) co
   return 1e9 / std::lerp(1 / gflops[above - 1], 1 / gflops[above], way);
 }
 
+double Machine::peak_flops(Precision precision) const {
+  const std::vector<double>& gflops = at(precision).product_gflops;
+  return 1e9 * at(precision).peak_gflops.value_or(*std::max_element(gflops.begin(), gflops.end()));
+}
+
+Machine Machine::with_ranks_per_host(int ranks) const {
+  Machine machine = *this;
+  machine.ranks_per_host = ranks;
+  if (device != Device::cpu) return machine;
+  const double share = static_cast<double>(ranks_per_host) / ranks;
+  machine.memory_gib *= share;
+  machine.between_hosts.gb_per_second *= share;
+  machine.scale_rates(share < 1 ? share : speedup(ranks_per_host / ranks));
+  return machine;
+}
+
 Machine Machine::for_job(int ranks) const {
   Machine machine = *this;
   if (device != Device::cpu || ranks >= ranks_per_host) return machine;
@@ -142,6 +161,7 @@ void Machine::scale_rates(double factor) {
   for (Rates& some : rates) {
     for (double& gflops : some.product_gflops) gflops *= factor;
     some.attention_gflops *= factor;
+    if (some.peak_gflops) *some.peak_gflops *= factor;
   }
 }
 
@@ -149,6 +169,7 @@ std::string Machine::to_yaml() const {
   std::string text;
   std::string section;
   for_each_key(*this, [&](const std::string& key, const auto& field, const auto& type) {
+    if (type.show(field) == "null") return;
     const std::size_t leaf = key.find('.') + 1;
     if (key.substr(0, leaf) != section) text += key.substr(0, leaf - 1) + ":\n";
     section = key.substr(0, leaf);

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <array>
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -20,6 +21,7 @@ struct Machine {
   struct Rates {
     std::vector<double> product_gflops;  // for each of `product_sizes`
     double attention_gflops = 0;
+    std::optional<double> peak_gflops;  // of a data sheet
   };
   struct Cpu {
     double spare_core_gain = 0.9;  // what the cores of an absent rank add, against that rank
@@ -45,6 +47,12 @@ struct Machine {
 
   // Of an [m, k] by [k, n] product: the rate of the square one that has as many FLOPs for each element.
   double product_flops(Precision precision, Index m, Index k, Index n) const;
+
+  // Without a data sheet's figure, the best rate of a product.
+  double peak_flops(Precision precision) const;
+
+  // A GPU keeps its figures. CPU ranks divide the same host's cores, memory and network.
+  Machine with_ranks_per_host(int ranks) const;
 
   // As a job of this size finds it. CPU ranks that do not fill a host share its spare cores and memory.
   Machine for_job(int ranks) const;

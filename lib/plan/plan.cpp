@@ -6,12 +6,10 @@
 #include <bit>
 #include <nlohmann/json.hpp>
 
-#include "lib/config/keys.hpp"
 #include "lib/io/error.hpp"
 #include "lib/io/json.hpp"
-#include "lib/io/table.hpp"
 #include "lib/io/units.hpp"
-#include "lib/plan/search.hpp"
+#include "lib/plan/answer.hpp"
 #include "lib/train/summary.hpp"
 
 namespace vit {
@@ -19,15 +17,8 @@ namespace {
 
 using Json = nlohmann::ordered_json;
 
-constexpr std::string_view kSection = "parallel.";
 constexpr Index kMostRanks = Index{1} << 20U;
-
-std::string full(const std::string& key) { return std::string(kSection) + key; }
-
-// These values leave a key to be worked out.
-bool is_open(const Config& config, const std::string& key) {
-  return config.show(full(key)) == "null" || config.show(full(key)) == "auto";
-}
+constexpr Index kCifarImages = 50'000;
 
 // Any mode gives the number, and the errors of the other keys.
 int count_ranks(Config config, std::optional<int> ranks) {
@@ -42,7 +33,8 @@ void check_fixed(const Config& config, const LayoutKeys& fixed) {
   const ParallelConfig& parallel = config.parallel;
   const auto refuse = [&](const char* key, const char* other) {
     if (!fixed.contains(key) || !fixed.contains(other)) return;
-    throw InputError(fmt::format("{}, which cannot be when {}", config.quote(full(key)), config.quote(full(other))));
+    throw InputError(
+        fmt::format("{}, which cannot be when {}", config.quote(full_key(key)), config.quote(full_key(other))));
   };
   if (parallel.sequence_parallel && parallel.tp_mode != "1d") refuse("sequence_parallel", "tp_mode");
   if (parallel.virtual_pp_size > 1 && parallel.pp_schedule != PipelineKind::interleaved)
@@ -60,7 +52,7 @@ Found checked_search(const Config& config, int ranks, const LayoutKeys& fixed, c
   std::vector<std::string> quotes;
   for (const std::string& key : fixed) {
     const bool shapes_mesh = key.starts_with("tp_") || key.ends_with("_size") || key == "topo_order";
-    if (shapes_mesh && config.origins.contains(full(key))) quotes.push_back(config.quote(full(key)));
+    if (shapes_mesh && config.origins.contains(full_key(key))) quotes.push_back(config.quote(full_key(key)));
   }
   if (quotes.empty()) throw std::length_error("no block could be rehearsed");
   throw InputError(
@@ -102,136 +94,44 @@ int ranks_that_fit(const Config& config, int ranks, const LayoutKeys& fixed, con
   return 0;
 }
 
-// The keys of a `parallel` block that can take the place of the config's own, with their values in YAML.
-std::vector<std::pair<std::string, std::string>> block_of(const Config& config) {
-  std::vector<std::pair<std::string, std::string>> block;
-  for (const Key& key : config_keys()) {
-    if (!key.name.starts_with(kSection)) continue;
-    const std::string leaf = key.name.substr(kSection.size());
-    if (config.origins.contains(key.name) || (layout_keys().contains(leaf) && !is_open(config, leaf)))
-      block.emplace_back(leaf, key.show(config));
-  }
-  return block;
-}
-
-std::string name_of(const Job& job) {
-  const Mesh& mesh = job.mesh;
-  const Config& config = job.config;
-  std::vector<std::string> parts;
-  for (const Axis axis : mesh.used_axes() - tensor_axes()) {
-    std::string& part = parts.emplace_back(fmt::format("{} {}", mesh.name(axis), mesh.size(axis)));
-    if (axis == Axis::sharding) part += " stage " + config.show("parallel.sharding_stage");
-    if (axis == Axis::sep) part += " " + config.show("parallel.sep_mode");
-    if (axis == Axis::pp) part += " " + config.show("parallel.pp_schedule");
-    if (axis == Axis::pp && job.pipeline.chunks > 1) part += fmt::format(" x{}", job.pipeline.chunks);
-  }
-  if (config.parallel.tp_size > 1) {
-    parts.push_back(fmt::format("{} {}{}", mesh.mode().name, fmt::join(*config.parallel.tp_grid, "x"),
-                                mesh.mode().sequence_parallel ? " sequence" : ""));
-  }
-  if (parts.empty()) parts.emplace_back("one rank");
-  if (job.pipeline.microbatches > 1) parts.push_back(counted(job.pipeline.microbatches, "microbatch", "microbatches"));
-  if (config.parallel.recompute) parts.emplace_back("recompute");
-  return fmt::format("{}", fmt::join(parts, ", "));
-}
-
-// What takes the most of a step.
-std::string bound_of(const Job& job, const Price& price) {
-  std::vector<std::pair<double, std::string>> parts{{price.spent.products, "products"},
-                                                    {price.spent.passes, "memory bandwidth"},
-                                                    {price.spent.overheads, "small operations"},
-                                                    {price.idle, "pipeline idle time"}};
-  for (const auto& [axes, seconds] : price.spent.traffic)
-    parts.emplace_back(seconds, "traffic over " + job.mesh.name(axes));
-  return std::max_element(parts.begin(), parts.end())->second;
-}
-
-Json layout_json(const Job& job, const Price& price) {
-  Json parallel;
-  for (const auto& [key, text] : block_of(job.config)) {
-    const Json value = Json::parse(text, nullptr, false);
-    parallel[key] = value.is_discarded() ? Json(text) : value;
-    if (key == "topo_order" && text.starts_with('[')) parallel[key] = job.config.parallel.topo_order;
-  }
-  Json traffic = Json::object();
-  for (const auto& [axes, seconds] : price.spent.traffic) traffic[job.mesh.name(axes)] = seconds;
-  const Footprint& bytes = price.footprint;
-  return {{"parallel", parallel},
-          {"step_seconds", price.seconds},
-          {"peak_bytes", price.peak_bytes()},
-          {"comm_bytes", price.sent},
-          {"all_ranks", price.all_ranks},
-          {"name", name_of(job)},
-          {"bound", bound_of(job, price)},
-          {"flops", price.spent.flops},
-          {"messages", price.spent.messages},
-          {"seconds",
-           {{"products", price.spent.products},
-            {"memory", price.spent.passes},
-            {"operations", price.spent.overheads},
-            {"traffic", traffic},
-            {"idle", price.idle}}},
-          {"bytes",
-           {{"parameters", bytes.parameters},
-            {"gradients", bytes.gradients},
-            {"optimizer", bytes.optimizer},
-            {"activations", bytes.activations},
-            {"buffers", bytes.buffers},
-            {"other", price.other_bytes}}}};
-}
-
-std::string table_text(const Found& found, int ranks) {
-  Table table({"step", "memory", "sent", "computing", "traffic", "idle", "bound by", "layout, slowest axis first"});
-  for (const auto& [config, price] : found.layouts) {
-    const Job job(config, ranks);
-    const auto share = [total = price.seconds](double seconds) {
-      return fmt::format("{:.0f}%", 100 * seconds / total);
-    };
-    const char* mark = price.all_ranks ? "" : "+";
-    table.add(
-        {price.seconds < 1 ? fmt::format("{:.4g} ms", 1e3 * price.seconds) : fmt::format("{:.4g} s", price.seconds),
-         format_bytes(price.peak_bytes()) + mark, format_bytes(price.sent) + mark, share(price.spent.computing()),
-         share(price.spent.all_traffic()), share(price.idle), bound_of(job, price), name_of(job)});
-  }
-  const auto& [config, price] = found.layouts.front();
-  const Footprint& bytes = price.footprint;
-  std::string text = fmt::format(
-      "Predicted for the busiest rank: the fastest layouts that fit, and the fastest of each other kind\n{}{}\n"
-      "The first holds parameters {}, gradients {}, optimizer {}, activations {}, buffers {}. To use "
-      "it:\n\nparallel:\n",
-      table.text(),
-      found.layouts.back().price.all_ranks ? "" : "+: not every rank was looked at, so one may have more\n",
-      format_bytes(bytes.parameters), format_bytes(bytes.gradients), format_bytes(bytes.optimizer),
-      format_bytes(bytes.activations), format_bytes(bytes.buffers + price.other_bytes));
-  for (const auto& [key, value] : block_of(config)) {
-    if (key != "tp_grid" || config.parallel.tp_mode != "1d") text += fmt::format("  {}: {}\n", key, value);
-  }
-  return text;
+// The images of an epoch, if the config says. The planner reads no data.
+std::optional<Index> known_train_images(const Config& config) {
+  if (config.data.source != DataSource::generated) return config.data.max_train_images;
+  const Index generated = std::max(kGeneratedImages, config.train.batch_size);
+  return std::min(generated, config.data.max_train_images.value_or(generated));
 }
 
 }  // namespace
 
-std::string plan_layouts(Config config, std::optional<int> given_ranks, bool json) {
-  const int ranks = given_ranks ? *given_ranks : count_ranks(config, std::nullopt);
+std::string plan_layouts(Config config, const PlanQuestion& question, bool json) {
+  const int ranks = question.ranks ? *question.ranks : count_ranks(config, std::nullopt);
   LayoutKeys fixed;
   for (const std::string& key : layout_keys()) {
-    const auto origin = config.origins.find(full(key));
+    const auto origin = config.origins.find(full_key(key));
     if (origin != config.origins.end() && origin->second.starts_with("--set ") && !is_open(config, key))
       fixed.insert(key);
   }
   if (fixed.contains("sequence_parallel") && config.parallel.sequence_parallel && fixed.insert("tp_mode").second)
     config.parallel.tp_mode = "1d";
-  const Machine machine = find_machine(config);
+  Machine machine = find_machine(config);
+  if (question.ranks_per_host) machine = machine.with_ranks_per_host(*question.ranks_per_host);
   const Index memory = machine.for_job(ranks).memory_bytes();
   Found found = checked_search(config, ranks, fixed, machine);
   Index budget = 10'000'000;  // a second or two, which the best layouts get first
   for (auto& [chosen, price] : found.layouts) price = over_all_ranks(price, Job(chosen, ranks), machine, budget);
   const int needed = found.leanest ? ranks_that_fit(config, ranks, fixed, machine) : 0;
+  const std::optional<Index> known = question.train_images ? question.train_images : known_train_images(config);
+  const Index images = known.value_or(kCifarImages);
+  const Yardstick yardstick(config, ranks, machine, images);
 
   if (json) {
-    Json answer{{"machine", machine.description}, {"memory_bytes", memory}, {"layouts", Json::array()}};
+    Json answer{{"machine", machine.description},
+                {"ranks_per_host", machine.ranks_per_host},
+                {"memory_bytes", memory},
+                {"train_images", images},
+                {"layouts", Json::array()}};
     for (const auto& [chosen, price] : found.layouts)
-      answer["layouts"].push_back(layout_json(Job(chosen, ranks), price));
+      answer["layouts"].push_back(layout_json(Job(chosen, ranks), price, yardstick));
     if (found.leanest) answer["ranks_needed"] = needed > 0 ? Json(needed) : Json();
     return json_line(answer) + "\n";
   }
@@ -243,8 +143,10 @@ std::string plan_layouts(Config config, std::optional<int> given_ranks, bool jso
       format_count(ranks), counted(ceil_div(ranks, machine.ranks_per_host), "host"), format_bytes(memory),
       format_count(count_parameters(Job((found.leanest ? *found.leanest : found.layouts[0]).config, ranks))),
       config.model.tokens(), counted(config.train.batch_size, "image"), config.show("precision"));
+  text += fmt::format("epoch    {}{}\n", counted(images, "image"),
+                      known ? "" : ", as in CIFAR-10. --train-images gives your own number");
   if (!fixed.empty()) text += fmt::format("fixed    {}\n", fmt::join(fixed, ", "));
-  if (!found.leanest) return text + "\n" + table_text(found, ranks);
+  if (!found.leanest) return text + "\n" + layouts_text(found.layouts, ranks, yardstick);
   return text + fmt::format("\nNothing fits. The leanest layout needs {}: {}\n{}\n",
                             format_bytes(found.leanest->price.peak_bytes()), name_of(Job(found.leanest->config, ranks)),
                             needed > 0

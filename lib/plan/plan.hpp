@@ -9,8 +9,15 @@
 
 namespace vit {
 
-// The best layouts for this many ranks, as a table or as JSON. Keys of `parallel` that were given by --set stay fixed.
-std::string plan_layouts(Config config, std::optional<int> ranks, bool json);
+// `plan`'s flags. What is left out follows from the config and the machine.
+struct PlanQuestion {
+  std::optional<int> ranks;
+  std::optional<int> ranks_per_host;
+  std::optional<Index> train_images;  // in an epoch
+};
+
+// The best layouts, as a table or as JSON. Keys of `parallel` that were given by --set stay fixed.
+std::string plan_layouts(Config config, const PlanQuestion& question, bool json);
 
 // Replaces `tp_mode: auto` by a mode and its grid. All ranks call this, and rank 0 chooses.
 void choose_tensor_mode(Config& config, std::optional<int> ranks, const World& world);

@@ -155,8 +155,15 @@ class Search {
     sort_by(all, [](const auto& entry) { return entry.second.price.seconds; });
     std::vector<Candidate> list;
     std::set<MeshChoice::Kind> kinds;
+    std::set<MeshChoice> listed;  // in their plain spelling
     for (auto& [choice, candidate] : all) {
-      if (kinds.insert(choice.kind()).second || list.size() < kListed) list.push_back(std::move(candidate));
+      const bool is_new_kind = !kinds.contains(choice.kind());
+      const bool stands_for_its_mode = is_new_kind && choice.has_full_grid();
+      if (!stands_for_its_mode && listed.contains(choice.plain())) continue;
+      if (!is_new_kind && list.size() >= kListed) continue;
+      kinds.insert(choice.kind());
+      listed.insert(choice.plain());
+      list.push_back(std::move(candidate));
     }
     return list;
   }

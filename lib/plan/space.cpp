@@ -1,6 +1,8 @@
 #include "lib/plan/space.hpp"
 
 #include <numeric>
+#include <utility>
+
 #include "lib/config/values.hpp"
 
 namespace vit {
@@ -24,6 +26,32 @@ const LayoutKeys& layout_keys() {
                                "sep_size",          "virtual_pp_size", "sharding_size", "sharding_stage",
                                "sep_mode",          "dp_size",         "topo_order",    "recompute"};
   return keys;
+}
+
+bool is_open(const Config& config, const std::string& key) {
+  const std::string value = config.show(full_key(key));
+  return value == "null" || value == "auto";
+}
+
+MeshChoice MeshChoice::plain() const {
+  MeshChoice plain = *this;
+  const auto size = [&](Axis axis) -> int& { return plain.sizes.at(static_cast<std::size_t>(axis)); };
+  const std::vector<ModeAxis>& axes = modes()[mode].axes;
+  for (std::size_t i = 0; i < axes.size(); ++i) {
+    int& side = size(tensor_axes()[i]);
+    if (axes[i].first.role != Role::r || side == 1) continue;
+    if (axes[i].first.stored == Stored::whole) {
+      size(Axis::dp) *= std::exchange(side, 1);
+    } else if (size(Axis::sharding) == 1 || plain.stage == 3) {
+      size(Axis::sharding) *= std::exchange(side, 1);
+      plain.stage = 3;
+    }
+  }
+  if (plain.tp() == 1) plain.mode = 0;
+  if (modes()[plain.mode].axes[0].name != "depth") return plain;
+  plain.mode = find_mode("2d", false) - modes().data();
+  std::rotate(&size(Axis::tp0), &size(Axis::tp1), plain.sizes.end());
+  return plain;
 }
 
 Space::Space(const Config& config, int ranks, const LayoutKeys& fixed)
@@ -151,14 +179,32 @@ std::optional<MeshChoice> Space::seed(std::size_t mode, int tp, int pp) const {
   if (is_fixed("tp_grid")) grid.assign(given_.tp_grid->begin(), given_.tp_grid->end());
   if (std::ssize(grid) != axes || std::reduce(grid.begin(), grid.end(), 1.0, std::multiplies()) != tp) return {};
   grid.resize(tensor_axes().size(), 1);
-  for (const int sep : degrees("sep_size", given_.sep_size, ranks_ / tp / pp)) {
-    const int data = ranks_ / tp / pp / sep;
-    for (const int dp : degrees("dp_size", given_.dp_size.value_or(1), data)) {
-      const MeshChoice choice{mode, {pp, dp, data / dp, sep, grid[0], grid[1], grid[2]}};
-      if (allows(choice)) return choice;
+  do {  // the first order of the sides may be another layout's spelling
+    for (const int sep : degrees("sep_size", given_.sep_size, ranks_ / tp / pp)) {
+      const int data = ranks_ / tp / pp / sep;
+      for (const int dp : degrees("dp_size", given_.dp_size.value_or(1), data)) {
+        const MeshChoice choice{mode, {pp, dp, data / dp, sep, grid[0], grid[1], grid[2]}};
+        if (allows(choice)) return choice;
+      }
     }
-  }
+  } while (std::prev_permutation(grid.begin(), grid.begin() + axes));
   return {};
+}
+
+// Unless it was asked for, a grid with a side of 1 is left out if other keys spell the same layout.
+bool Space::is_simplest(const MeshChoice& choice) const {
+  if (choice.tp() == 1) return choice.mode == 0;
+  const std::vector<ModeAxis>& axes = modes()[choice.mode].axes;
+  const std::vector<Index> grid = choice.grid();
+  if (axes[0].name == "depth" && (grid[0] == 1 || grid[0] == choice.tp())) return false;
+  if (choice.has_full_grid() || is_fixed("tp_size")) return true;
+  for (std::size_t i = 0; i < axes.size(); ++i) {
+    const bool has_other_keys = axes[i].first.stored == Stored::whole
+                                    ? !is_fixed("dp_size")
+                                    : !is_fixed("sharding_size") && !is_fixed("sharding_stage");
+    if (grid[i] > 1 && axes[i].first.role == Role::r && has_other_keys) return false;
+  }
+  return true;
 }
 
 bool Space::allows(const MeshChoice& choice) const {
@@ -169,12 +215,11 @@ bool Space::allows(const MeshChoice& choice) const {
     return size == 1 || !is_fixed("topo_order") ||
            std::count(given_.topo_order.begin(), given_.topo_order.end(), axis) > 0;
   };
-  // Unless they were asked for, leave out what another mode spells more simply. A mode that was asked for is used.
+  // A mode that was asked for is used.
   const bool wanted = is_fixed("tp_mode") || is_fixed("tp_grid") || is_fixed("tp_depth");
-  const bool is_simplest = choice.tp() == 1 ? choice.mode == 0 : !has_depth || (1 < grid[0] && grid[0] < choice.tp());
   const bool may_be_unused = ranks_ == 1 || is_fixed("tp_size") || is_fixed("tp_grid");
   const bool is_1d = mode.axes.size() == 1;
-  return (wanted ? choice.tp() > 1 || may_be_unused : is_simplest) &&
+  return (wanted ? choice.tp() > 1 || may_be_unused : is_simplest(choice)) &&
          std::reduce(grid.begin(), grid.end(), Index{1}, std::multiplies()) == choice.tp() &&
          agrees("tp_mode", given_.tp_mode, mode.name) && agrees("tp_size", given_.tp_size, choice.tp()) &&
          agrees("tp_grid", given_.tp_grid, grid) &&

@@ -15,6 +15,11 @@ namespace vit {
 using LayoutKeys = std::set<std::string>;
 const LayoutKeys& layout_keys();
 
+inline std::string full_key(const std::string& key) { return "parallel." + key; }
+
+// Whether the key's value leaves it to be worked out.
+bool is_open(const Config& config, const std::string& key);
+
 // How a mesh is driven. These choices change neither a shard nor a group.
 struct Tuning {
   PipelineKind schedule;
@@ -43,9 +48,17 @@ struct MeshChoice {
   using Kind = std::pair<int, bool>;
   Kind kind() const {
     if (tp() == 1) return {-1, (*this)[Axis::pp] * (*this)[Axis::sep] == 1};
-    const std::vector<Index> sides = grid();
-    return {mode, std::count(sides.begin(), sides.end(), 1) == 0};
+    return {mode, has_full_grid()};
   }
+
+  bool has_full_grid() const {
+    const std::vector<Index> sides = grid();
+    return std::count(sides.begin(), sides.end(), 1) == 0;
+  }
+
+  // A tensor axis that splits rows does what `dp` does, or ZeRO stage 3 if it splits the weights too. This folds such
+  // axes into those, and numbers the others alike in every mode, so two spellings of one layout compare equal.
+  MeshChoice plain() const;
 
   auto operator<=>(const MeshChoice&) const = default;
 };
@@ -76,6 +89,7 @@ class Space {
 
   std::optional<MeshChoice> seed(std::size_t mode, int tp, int pp) const;
 
+  bool is_simplest(const MeshChoice& choice) const;
   bool allows(const MeshChoice& choice) const;
 
   // Choices that make no difference take their defaults.

@@ -13,8 +13,8 @@ VIT_22B = [
 
 
 class Plan(Case):
-    def plan(self, ranks, *settings):
-        return json.loads(self.vit_train("plan", "--json", "--ranks", ranks, settings=settings).stdout)
+    def plan(self, ranks, *settings, flags=()):
+        return json.loads(self.vit_train("plan", "--json", "--ranks", ranks, *flags, settings=settings).stdout)
 
     def describe(self, ranks, *settings):
         return json.loads(self.vit_train("describe", "--json", "--ranks", ranks, settings=settings).stdout)
@@ -46,6 +46,52 @@ class Plan(Case):
         for layout in answer["layouts"]:
             self.assertEqual(sum(layout["bytes"].values()), layout["peak_bytes"])
             self.assertLessEqual(layout["peak_bytes"], answer["memory_bytes"])
+
+    def test_speed_is_given_in_samples_peak_and_epochs(self):
+        job = ["parallel={machine: h100, recompute: false}", "precision=bf16", "train.batch_size=300"]
+        one = self.plan(1, *job)["layouts"][0]
+        answer = self.plan(4, *job, flags=["--train-images", 3_000_299])
+        self.assertEqual(answer["train_images"], 3_000_299)
+        for layout in [*answer["layouts"], self.plan(4, *job, "parallel.recompute=true")["layouts"][0]]:
+            seconds = layout["step_seconds"]
+            self.assertAlmostEqual(layout["samples_per_second"] * seconds, 300)
+            self.assertAlmostEqual(layout["share_of_peak"] * 4 * 989e12 * seconds / one["flops"], 1)
+        self.assertAlmostEqual(answer["layouts"][0]["epoch_seconds"] / answer["layouts"][0]["step_seconds"], 10_000)
+        self.assertAlmostEqual(one["epoch_seconds"] / one["step_seconds"], 166)
+        self.assertEqual(self.plan(1, "data={source: generated, max_train_images: 700}")["train_images"], 700)
+        text = self.vit_train("plan", "--ranks", 1, settings=job).stdout
+        self.assertRegex(text, rf"as in CIFAR-10[\s\S]* {round(one['samples_per_second']):,} +\d+% ")
+
+    def test_ranks_per_host_replaces_the_machines(self):
+        job = ["parallel={machine: a100_40gb, tp_mode: 1d, tp_size: 8}"]
+        eight, two = self.plan(8, *job), self.plan(8, *job, flags=["--ranks-per-host", 2])
+        self.assertEqual([(x["ranks_per_host"], x["memory_bytes"]) for x in (eight, two)], [(8, 36 << 30), (2, 36 << 30)])
+        self.assertGreater(two["layouts"][0]["step_seconds"], eight["layouts"][0]["step_seconds"])
+        on_cpus = self.plan(8, *TINY, "parallel.machine=cpu", flags=["--ranks-per-host", 4])
+        self.assertAlmostEqual(on_cpus["memory_bytes"] / 2**30, 3.9 * 64 / 4)
+        self.assertIn("--ranks-per-host", self.vit_train("plan", "--ranks-per-host", 0, status=2).stderr)
+
+    def test_warns_of_ranks_without_a_sample(self):
+        for block, batch, unused in [
+            ("dp_size: 8", 5, 3),
+            ("dp_size: 8", 8, 0),
+            ("dp_size: 2, tp_mode: 2d, tp_grid: [2, 2], num_microbatches: 1", 3, 2),
+            ("tp_mode: 1d, tp_size: 8", 1, 0),
+        ]:
+            job = [*TINY, f"parallel={{machine: a100, {block}}}", f"train.batch_size={batch}"]
+            self.assertEqual(self.plan(8, *job)["layouts"][0]["ranks_without_samples"], unused)
+            text = self.vit_train("plan", "--ranks", 8, settings=job).stdout
+            self.assertEqual(f"{unused} of 8 ranks get no sample" in text, unused > 0)
+
+    def test_equal_layouts_are_listed_once_under_their_plain_name(self):
+        def grids(*settings):
+            layouts = self.plan(2, "parallel.machine=a100", *settings)["layouts"]
+            return {(x["parallel"]["tp_mode"], *x["parallel"]["tp_grid"]): x["name"] for x in layouts}
+
+        self.assertEqual(set(grids()), {("1d", 1), ("1d", 2), ("2d", 1, 2), ("3d", 2, 1, 1), ("3d", 1, 2, 1)})
+        forced = grids("parallel.tp_size=2")
+        (zero,) = {("2d", 2, 1), ("3d", 1, 1, 2)} & set(forced)
+        self.assertRegex(forced[zero], r"^sharding 2 stage 3 \(spelled [23]d ")
 
     def test_says_how_many_ranks_would_fit(self):
         job = [*VIT_22B, "train.batch_size=8"]
