@@ -65,7 +65,9 @@ class Plan(Case):
     def test_ranks_per_host_replaces_the_machines(self):
         job = ["parallel={machine: a100_40gb, tp_mode: 1d, tp_size: 8}"]
         eight, two = self.plan(8, *job), self.plan(8, *job, flags=["--ranks-per-host", 2])
-        self.assertEqual([(x["ranks_per_host"], x["memory_bytes"]) for x in (eight, two)], [(8, 36 << 30), (2, 36 << 30)])
+        self.assertEqual(
+            [(x["ranks_per_host"], x["memory_bytes"]) for x in (eight, two)], [(8, 36 << 30), (2, 36 << 30)]
+        )
         self.assertGreater(two["layouts"][0]["step_seconds"], eight["layouts"][0]["step_seconds"])
         on_cpus = self.plan(8, *TINY, "parallel.machine=cpu", flags=["--ranks-per-host", 4])
         self.assertAlmostEqual(on_cpus["memory_bytes"] / 2**30, 3.9 * 64 / 4)
