@@ -117,6 +117,7 @@ std::string name_of(const Job& job) {
   if (config.parallel.tp_size > 1) parts.push_back(grid_name(job));
   if (parts.empty()) parts.emplace_back("one rank");
   if (job.pipeline.microbatches > 1) parts.push_back(counted(job.pipeline.microbatches, "microbatch", "microbatches"));
+  if (config.parallel.keep_gathered != KeepGathered{}) parts.push_back("keep " + config.show("parallel.keep_gathered"));
   if (config.parallel.recompute) parts.emplace_back("recompute");
   return fmt::format("{}", fmt::join(parts, ", "));
 }

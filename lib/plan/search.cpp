@@ -82,7 +82,7 @@ class Search {
       Candidate candidate = priced(option);
       if (candidate.price.peak_bytes() <= machine_.memory_bytes()) {
         queue.factor = candidate.price.seconds / option.estimate.seconds;
-        const auto known = best.try_emplace(option.choice, candidate).first;
+        const auto known = best.try_emplace(option.choice.keeping({}), candidate).first;
         if (candidate.price.seconds < known->second.price.seconds) known->second = std::move(candidate);
       } else if (++queue.misses % 4 == 0) {
         // The estimates leave out some memory here, so go on with options that need clearly less.

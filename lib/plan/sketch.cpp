@@ -1,6 +1,7 @@
 #include "lib/plan/sketch.hpp"
 
 #include <cmath>
+#include <utility>
 
 #include "lib/parallel/slices.hpp"
 
@@ -16,6 +17,12 @@ Sketch::Sketch(const Config& config, const Mesh& mesh, const Machine& machine)
   Parameters& parameters = context_.parameters;
   context_.allocate();
   optimizer_.emplace(context_, config);
+  for (const Parameter& parameter : parameters.all()) {
+    if (parameter.spec.kind != ParameterSpec::Kind::matrix) continue;
+    if (config.parallel.keep_gathered.weights && context_.gatherer.active())
+      kept_bytes_ +=
+          static_cast<double>(parameter.split(Level::tensor).rows * parameter.cols.size() * size_of(context_.compute));
+  }
 
   parameters.expect_gradients(1);
   update_ = timed([&] {
@@ -89,7 +96,12 @@ Sketch::Rehearsal Sketch::rehearse(int microbatches) {
   costs.backward = walk(nullptr);
   if (mesh_.size(Axis::pp) == 1) costs.split_backward = costs.backward;
   costs.tape_bytes = static_cast<double>(tape.peak());
-  context_.gatherer.begin_walk(false);
+  if (config_.parallel.keep_gathered.weights) {  // later microbatches find the weights gathered
+    const double first = std::exchange(costs.forward, timed([&] { on_slices(nullptr, forward); }));
+    costs.gathering = std::max(0.0, first - costs.forward);
+  } else {
+    context_.gatherer.begin_walk(false);
+  }
   costs.recompute = timed([&] { on_slices(nullptr, recompute); });
   costs.scratch_bytes = static_cast<double>(context_.scratch().peak() * slices.count());
   return costs;
@@ -113,8 +125,8 @@ Estimate Sketch::estimate(const Tuning& tuning) {
   const double one_way = p * v * (chunk - put_off) + put_off + (m - 1) * chunk;
   // A stage's last gradient waits behind the sums that its backward has started, and so do all the stages before it.
   const double late_layers = layers + (split ? 0 : (p - 1) * chunk_layers);
-  const double seconds =
-      std::max(steady, one_way) + layers * update_ + late_layers * std::max(0.0, gradient_sums_ - last_.hiding);
+  const double seconds = std::max(steady, one_way) + layers * (update_ + last_.gathering) +
+                         late_layers * std::max(0.0, gradient_sums_ - last_.hiding);
 
   double held = v > 1 ? 2 * (p - 1) + (v - 1) * p + 1 : p;
   held = tuning.schedule == PipelineKind::gpipe ? m : std::min(held, m * v);
@@ -122,9 +134,10 @@ Estimate Sketch::estimate(const Tuning& tuning) {
   const double stash = split ? chunk_layers * last_.stash_bytes : 0;
   const Parameters& parameters = context_.parameters;
   const auto state = static_cast<double>(parameters.value_bytes() + parameters.grad_bytes() + optimizer_->bytes());
-  return {seconds, layers * state + std::max(held * tape + stash, tape + held * stash) +
-                       (tuning.recompute ? last_.tape_bytes : 0) + last_.scratch_bytes +
-                       static_cast<double>(context_.storage.bytes()) + (p > 1 ? 3 : 1) * last_.stream_bytes};
+  const auto buffers = static_cast<double>(context_.storage.bytes());
+  return {seconds, layers * (state + kept_bytes_) + std::max(held * tape + stash, tape + held * stash) +
+                       (tuning.recompute ? last_.tape_bytes : 0) + last_.scratch_bytes + buffers - kept_bytes_ +
+                       (p > 1 ? 3 : 1) * last_.stream_bytes};
 }
 
 }  // namespace vit

@@ -34,6 +34,7 @@ class Sketch {
     double backward = 0;
     double hiding = 0;  // the part of backward in which the links are free
     double recompute = 0;
+    double gathering = 0;       // of weights that are kept, once a step
     double split_backward = 0;  // both halves, under zero_bubble
     double exchange = 0;        // with the next stage
     double stream_bytes = 0;
@@ -54,6 +55,7 @@ class Sketch {
   std::optional<Optimizer> optimizer_;
   double update_ = 0;         // the end of a step, besides `gradient_sums_`
   double gradient_sums_ = 0;  // those that backward can hide
+  double kept_bytes_ = 0;     // a block's gathered weights, if they are kept
   Rehearsal last_;
 };
 

@@ -18,13 +18,24 @@ std::vector<int> divisors(int number) {
   return found;
 }
 
+// Whether a tensor axis with this role stores the operand that it leaves split, and so has to gather it.
+bool gathers(const MeshChoice& choice, Role role) {
+  const std::vector<ModeAxis>& axes = modes()[choice.mode].axes;
+  for (std::size_t i = 0; i < axes.size(); ++i) {
+    for (const Duty& duty : {axes[i].first, axes[i].second}) {
+      if (duty.role == role && duty.stored != Stored::whole && choice[tensor_axes()[i]] > 1) return true;
+    }
+  }
+  return false;
+}
+
 }  // namespace
 
 const LayoutKeys& layout_keys() {
-  static const LayoutKeys keys{"tp_mode",           "tp_size",         "tp_depth",      "tp_grid",
-                               "sequence_parallel", "pp_size",         "pp_schedule",   "num_microbatches",
-                               "sep_size",          "virtual_pp_size", "sharding_size", "sharding_stage",
-                               "sep_mode",          "dp_size",         "topo_order",    "recompute"};
+  static const LayoutKeys keys{"tp_mode",       "tp_size",        "tp_depth",         "tp_grid",  "sequence_parallel",
+                               "pp_size",       "pp_schedule",    "num_microbatches", "sep_size", "virtual_pp_size",
+                               "sharding_size", "sharding_stage", "sep_mode",         "dp_size",  "topo_order",
+                               "recompute",     "keep_gathered"};
   return keys;
 }
 
@@ -34,7 +45,7 @@ bool is_open(const Config& config, const std::string& key) {
 }
 
 MeshChoice MeshChoice::plain() const {
-  MeshChoice plain = *this;
+  MeshChoice plain = keeping({});
   const auto size = [&](Axis axis) -> int& { return plain.sizes.at(static_cast<std::size_t>(axis)); };
   const std::vector<ModeAxis>& axes = modes()[mode].axes;
   for (std::size_t i = 0; i < axes.size(); ++i) {
@@ -67,10 +78,9 @@ std::vector<MeshChoice> Space::seeds() const {
       }
       if (meshes.empty()) continue;
       for (MeshChoice choice : {meshes.front(), meshes[meshes.size() / 2], meshes.back()}) {
-        for (const Index stage : {1, 3}) {
-          choice.stage = stage;
-          seeds.push_back(spelled(choice));
-        }
+        seeds.push_back(spelled(choice.keeping({.inputs = true, .weights = true})));  // sends the least
+        choice.stage = 3;
+        seeds.push_back(spelled(choice));  // holds the least
       }
     }
   }
@@ -100,6 +110,8 @@ std::vector<MeshChoice> Space::neighbours(const MeshChoice& choice) const {
   for (const Index stage : {1, 2, 3}) add([&](MeshChoice& other) { other.stage = stage; });
   for (const SepMode mode : {SepMode::all_to_all, SepMode::ring_attn}) add([&](MeshChoice& o) { o.sep_mode = mode; });
   add([](MeshChoice& other) { other.sharding_first = !other.sharding_first; });
+  add([](MeshChoice& other) { other.keeps_inputs = !other.keeps_inputs; });
+  add([](MeshChoice& other) { other.keeps_weights = !other.keeps_weights; });
   return found;
 }
 
@@ -152,6 +164,7 @@ Config Space::config_of(const MeshChoice& choice, const std::optional<Tuning>& t
   parallel.sharding_stage = choice.stage;
   parallel.sep_size = choice[Axis::sep];
   parallel.sep_mode = choice.sep_mode;
+  parallel.keep_gathered = {choice.keeps_inputs, choice.keeps_weights};
   if (!is_fixed("topo_order")) parallel.topo_order = ParallelConfig{}.topo_order;
   if (choice.sharding_first) parallel.topo_order = values::TopoOrder::named().names.at(1).second;
   parallel.virtual_pp_size = tuning ? tuning->chunks : 1;
@@ -245,7 +258,10 @@ MeshChoice Space::spelled(MeshChoice choice) const {
   if (is_fixed("sep_mode")) choice.sep_mode = given_.sep_mode;
   if (choice[Axis::pp] == 1 || choice[Axis::dp] * choice[Axis::sharding] == 1 || is_fixed("topo_order"))
     choice.sharding_first = false;
-  return choice;
+  if (is_fixed("keep_gathered")) return choice.keeping(given_.keep_gathered);
+  // ZeRO stage 3 that keeps its weights is stage 2, so only the tensor axes count.
+  return choice.keeping(
+      {choice.keeps_inputs && gathers(choice, Role::n), choice.keeps_weights && gathers(choice, Role::r)});
 }
 
 }  // namespace vit

@@ -35,6 +35,8 @@ struct MeshChoice {
   Index stage = 1;
   SepMode sep_mode = SepMode::all_to_all;
   bool sharding_first = false;
+  bool keeps_inputs = false;  // as `keep_gathered` says
+  bool keeps_weights = false;
 
   int operator[](Axis axis) const { return sizes.at(static_cast<std::size_t>(axis)); }
   int tp() const { return (*this)[Axis::tp0] * (*this)[Axis::tp1] * (*this)[Axis::tp2]; }
@@ -54,6 +56,13 @@ struct MeshChoice {
   bool has_full_grid() const {
     const std::vector<Index> sides = grid();
     return std::count(sides.begin(), sides.end(), 1) == 0;
+  }
+
+  MeshChoice keeping(KeepGathered keep) const {
+    MeshChoice other = *this;
+    other.keeps_inputs = keep.inputs;
+    other.keeps_weights = keep.weights;
+    return other;
   }
 
   // A tensor axis that splits rows does what `dp` does, or ZeRO stage 3 if it splits the weights too. This folds such

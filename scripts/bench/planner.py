@@ -34,6 +34,7 @@ PLAIN: Layout = {
     "sep_size": 1,
     "sep_mode": "all_to_all",
     "recompute": False,
+    "keep_gathered": "none",
 }
 
 

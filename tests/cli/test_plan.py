@@ -1,6 +1,7 @@
 """`plan`, `measure` and `tp_mode: auto`."""
 
 import json
+import re
 
 from harness import ROOT, TINY, Case, read_metrics
 
@@ -94,6 +95,19 @@ class Plan(Case):
         forced = grids("parallel.tp_size=2")
         (zero,) = {("2d", 2, 1), ("3d", 1, 1, 2)} & set(forced)
         self.assertRegex(forced[zero], r"^sharding 2 stage 3 \(spelled [23]d ")
+
+    def test_gathered_operands_are_kept_only_where_they_fit(self):
+        layout = "parallel={tp_mode: 2d, tp_grid: [2, 4], num_microbatches: 2, recompute: false}"
+        job = [*VIT_22B, "model.num_hidden_layers=8", "train.batch_size=32", layout]
+        best, lean = (self.plan(8, *job, *more)["layouts"][0] for more in ([], ["parallel.keep_gathered=none"]))
+        self.assertEqual([x["parallel"]["keep_gathered"] for x in (best, lean)], ["all", "none"])
+        self.assertLess(best["comm_bytes"], lean["comm_bytes"])
+        tight = f"memory_gib: {1.01 * lean['peak_bytes'] / 2**30}"
+        (self.folder / "tight.yaml").write_text(
+            re.sub("memory_gib: .*", tight, (ROOT / "machines/h100.yaml").read_text())
+        )
+        fitting = self.plan(8, *job, "parallel.machine=tight.yaml")["layouts"][0]
+        self.assertEqual(fitting["parallel"]["keep_gathered"], "none")
 
     def test_says_how_many_ranks_would_fit(self):
         job = [*VIT_22B, "train.batch_size=8"]
