@@ -33,6 +33,7 @@ find_package(LibArchive REQUIRED)
 find_package(ZLIB REQUIRED)
 find_package(JPEG REQUIRED)
 find_package(PNG REQUIRED)
+find_path(RAPIDJSON_INCLUDE_DIR rapidjson/encodings.h REQUIRED)
 find_path(XXHASH_INCLUDE_DIR xxhash.h REQUIRED)
 find_library(XXHASH_LIBRARY xxhash REQUIRED)
 # oneDNN's own package file asks for OpenCL's headers on Debian, which the CPU does not need.

@@ -1,3 +1,4 @@
-add_executable(vit_train arguments.cpp main.cpp)
-target_compile_definitions(vit_train PRIVATE VIT_VERSION="${PROJECT_VERSION}")
+file(GLOB sources CONFIGURE_DEPENDS *.cpp commands/*.cpp)
+add_executable(vit_train ${sources})
+set_source_files_properties(arguments.cpp PROPERTIES COMPILE_DEFINITIONS VIT_VERSION="${PROJECT_VERSION}")
 target_link_libraries(vit_train PRIVATE vit_lib vit_cuda CLI11::CLI11)

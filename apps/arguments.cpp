@@ -2,10 +2,10 @@
 
 #include <CLI/CLI.hpp>
 
-#include "lib/config/keys.hpp"
+#include "lib/base/error.hpp"
 #include "lib/config/suggestions.hpp"
 #include "lib/config/values.hpp"
-#include "lib/io/error.hpp"
+#include "lib/models/registry.hpp"
 
 namespace vit {
 namespace {
@@ -35,24 +35,49 @@ Exit status: 0 done; 2 bad arguments, config or data; 1 a failure while running;
 3 saved and stopped on a signal. Stop mpirun with kill -USR1: Ctrl-C may kill its
 ranks before they have saved. The same command continues from the last checkpoint.)";
 
-// Read as the config's numbers are, where CLI11 would take 010 for octal.
-void add_count(CLI::App& app, const std::string& name, std::optional<int>& count, const std::string& help,
-               Index most = 1 << 20) {
-  const auto read = [name, &count, most](const std::string& text) {
-    try {
-      count = static_cast<int>(values::Whole{1, most}.parse({.form = Setting::Form::scalar, .items = {text}}));
-    } catch (const values::BadValue& error) {
-      throw InputError(name + " " + error.what());
-    }
-  };
-  // NOLINTNEXTLINE(clang-analyzer-cplusplus.NewDeleteLeaks): it loses track of a std::function inside CLI11
-  app.add_option_function<std::string>(name, read, help)->type_name("N");
-}
+class CliOptions final : public Options {
+ public:
+  explicit CliOptions(CLI::App& app) : app_(app) {}
 
-void add_config_options(CLI::App& app, Arguments& arguments) {
+  void flag(const std::string& name, bool& value, const std::string& help) override {
+    app_.add_flag_function(
+        name, [&value](std::int64_t count) { value = count > 0; }, help);
+  }
+
+  // Read as the config's numbers are, where CLI11 would take 010 for octal.
+  void count(const std::string& name, std::optional<int>& value, const std::string& help, Index most) override {
+    const auto read = [name, &value, most](const std::string& text) {
+      try {
+        value = static_cast<int>(values::Whole{1, most}.parse({.form = Setting::Form::scalar, .items = {text}}));
+      } catch (const values::BadValue& error) {
+        throw InputError(name + " " + error.what());
+      }
+    };
+    // NOLINTNEXTLINE(clang-analyzer-cplusplus.NewDeleteLeaks): it loses track of a std::function inside CLI11
+    app_.add_option_function<std::string>(name, read, help)->type_name("N");
+  }
+
+  void path(const std::string& name, const std::string& kind, std::optional<std::string>& value,
+            const std::string& help) override {
+    app_.add_option(name, value, help)->type_name(kind);
+  }
+
+  void text(const std::string& name, std::string& value, const std::string& help) override {
+    app_.add_option(name, value, help)->required(value.empty())->capture_default_str();
+  }
+
+  void files(const std::string& name, std::vector<std::string>& values, const std::string& help) override {
+    app_.add_option(name, values, help)->required()->type_name("");
+  }
+
+ private:
+  CLI::App& app_;
+};
+
+void add_config_options(CLI::App& app, ConfigArguments& arguments) {
   const auto once = [&](const std::string& file) {
-    if (arguments.config) throw CLI::ValidationError("--config", "it is given twice");
-    arguments.config = file;
+    if (arguments.file) throw CLI::ValidationError("--config", "it is given twice");
+    arguments.file = file;
   };
   const auto append = [&](const std::vector<std::string>& more) {
     arguments.overrides.insert(arguments.overrides.end(), more.begin(), more.end());
@@ -63,13 +88,10 @@ void add_config_options(CLI::App& app, Arguments& arguments) {
       ->allow_extra_args(false);
 }
 
-void add_training_options(CLI::App& app, Arguments& arguments) {
-  add_config_options(app, arguments);
-  app.add_flag_callback(
-      "--profile", [&] { arguments.profile = true; },
-      "Show where a training step's time goes, and write a trace for Perfetto");
-  app.add_flag_callback(
-      "--overwrite", [&] { arguments.overwrite = true; }, "Remove the run that output.dir holds, and start a new one");
+void declare(Command& command, CLI::App& app, ConfigArguments& config) {
+  if (command.about().reads_config) add_config_options(app, config);
+  CliOptions options(app);
+  command.declare(options);
 }
 
 // For the first of these words that is written as other trainers take a key: --lr 0.01, --lr=0.01 or lr=0.01.
@@ -87,69 +109,20 @@ std::string advice_on(const std::vector<std::string>& words) {
   return "see vit_train --help";
 }
 
-CLI::App& add_plan_conv(CLI::App& app, Arguments& arguments) {
-  CLI::App& command = *app.add_subcommand("plan-conv", "List the 16 ways to split one convolution, with their costs");
-  ConvQuestion& conv = arguments.convolution;
-  command.add_option("--input", conv.input, "Samples, channels and 1 to 3 sizes, such as 64x3x32x32")->required();
-  command.add_option("--weight", conv.weight, "Channels out and in, and the kernel, such as 256x3x4x4")->required();
-  command.add_option("--mesh", conv.mesh, "The sizes of two axes, such as 2x4")->required();
-  command.add_option("--stride", conv.stride, "One size, or one for each dimension")->capture_default_str();
-  command.add_option("--padding", conv.padding, "Likewise")->capture_default_str();
-  command.add_flag("--bias", conv.bias, "The convolution has a bias");
-  command.add_flag("--json", arguments.json, "Print JSON instead of a table");
-  return command;
-}
-
 }  // namespace
 
 Arguments parse_arguments(int argc, const char* const* argv) {
+  all_models();  // whose keys `keys` and the advice on a stray word know
   Arguments arguments;
   CLI::App app(
-      "Trains a Vision Transformer with 1D, 2D, 2.5D or 3D tensor parallelism, on the ranks that mpirun starts.",
+      "Trains a ViT, GPT-2 or Llama with 1D, 2D, 2.5D or 3D tensor parallelism, on the ranks that mpirun starts.",
       "vit_train");
   app.set_version_flag("--version", "vit_train " VIT_VERSION);
-  add_training_options(app, arguments);
-  CLI::App& train = *app.add_subcommand("train", "Train, or continue the run in output.dir; this is the default");
-  add_training_options(train, arguments);
-
-  CLI::App& describe = *app.add_subcommand("describe", "Show the mesh and each rank's shards, without launching ranks");
-  add_config_options(describe, arguments);
-  add_count(describe, "--ranks", arguments.ranks, "How many ranks; by default, the product of the config's degrees");
-  add_count(describe, "--ranks-per-host", arguments.ranks_per_host, "Show which groups would cross hosts");
-  describe.add_flag("--json", arguments.json, "Print JSON instead of tables");
-
-  CLI::App& eval = *app.add_subcommand("eval", "Score a trained model on the test set, class by class");
-  CLI::App& predict = *app.add_subcommand("predict", "Label JPEG and PNG images with a trained model");
-  for (CLI::App* command : {&eval, &predict}) {
-    add_config_options(*command, arguments);
-    command
-        ->add_option("--model", arguments.model,
-                     "A run's or a model's folder; by default output.dir, or else model.init_from")
-        ->type_name("FOLDER");
-    command->add_flag("--json", arguments.json, "Print JSON instead of text");
-  }
-  predict.add_option("IMAGE", arguments.images, "The files")->required()->type_name("");
-  add_count(predict, "--top", arguments.top, "How many labels for each image; by default 5");
-
-  CLI::App& verify = *app.add_subcommand("verify", "Check on a few steps that this layout computes what one rank does");
-  add_config_options(verify, arguments);
-  const CLI::App& plan_conv = add_plan_conv(app, arguments);
-
-  CLI::App& plan = *app.add_subcommand("plan", "Rank the layouts by predicted step time; --set fixes a parallel key");
-  add_config_options(plan, arguments);
-  add_count(plan, "--ranks", arguments.ranks, "How many ranks; by default, the product of the config's degrees");
-  add_count(plan, "--ranks-per-host", arguments.ranks_per_host, "In place of the machine's number");
-  add_count(plan, "--train-images", arguments.train_images, "How many images an epoch has, for its time",
-            std::numeric_limits<int>::max());
-  plan.add_flag("--json", arguments.json, "Print JSON instead of a table");
-
-  CLI::App& measure = *app.add_subcommand("measure", "Time this machine, and print a file for parallel.machine");
-  add_config_options(measure, arguments);
-
-  CLI::App& report = *app.add_subcommand("report", "Write one HTML page that shows and compares runs");
-  report.add_option("RUN_DIR", arguments.runs, "A run's output.dir, or a folder of them")->required()->type_name("");
-  report.add_option("-o,--output", arguments.page, "The page; by default report.html")->type_name("FILE");
-  const CLI::App& keys = *app.add_subcommand("keys", "Print each config key's default and type, as JSON");
+  std::array commands{train_command(),     describe_command(), eval_command(),    predict_command(), verify_command(),
+                      plan_conv_command(), plan_command(),     measure_command(), report_command(),  keys_command()};
+  declare(*commands.front(), app, arguments.config);  // training needs no command's name
+  for (const auto& command : commands)
+    declare(*command, *app.add_subcommand(command->about().name, command->about().summary), arguments.config);
   app.require_subcommand(0, 1);
   app.footer(kExamples);
 
@@ -158,25 +131,22 @@ Arguments parse_arguments(int argc, const char* const* argv) {
   } catch (const CLI::Success& request) {
     std::ostringstream text;
     app.exit(request, text);
-    return {.command = Arguments::Command::print, .text = text.str()};
+    return {.text = text.str()};
   } catch (const CLI::ExtrasError& error) {
     throw InputError(std::string(error.what()) + "; " + advice_on(app.remaining(true)));
   } catch (const CLI::ParseError& error) {
     throw InputError(std::string(error.what()) + "; see vit_train --help");
   }
-  if ((arguments.profile || arguments.overwrite) && !app.get_subcommands().empty() && !train.parsed())
-    throw InputError(std::string(arguments.profile ? "--profile" : "--overwrite") + " is for training only");
-  if (describe.parsed()) arguments.command = Arguments::Command::describe;
-  if (plan_conv.parsed()) arguments.command = Arguments::Command::plan_conv;
-  if (eval.parsed()) arguments.command = Arguments::Command::eval;
-  if (predict.parsed()) arguments.command = Arguments::Command::predict;
-  if (verify.parsed()) arguments.command = Arguments::Command::verify;
-  if (plan.parsed()) arguments.command = Arguments::Command::plan;
-  if (measure.parsed()) arguments.command = Arguments::Command::measure;
-  if ((report.parsed() || keys.parsed()) && (arguments.config || !arguments.overrides.empty()))
+  const auto named =
+      std::ranges::find_if(commands, [&](const auto& one) { return app.got_subcommand(one->about().name); });
+  const bool trains = named == commands.end() || named == commands.begin();
+  arguments.command = std::move(trains ? commands.front() : *named);
+  for (const char* flag : {"--profile", "--overwrite"}) {
+    if (!trains && app.count(flag) > 0) throw InputError(std::string(flag) + " is for training only");
+  }
+  const bool gives_config = arguments.config.file || !arguments.config.overrides.empty();
+  if (gives_config && (app.got_subcommand("report") || app.got_subcommand("keys")))
     throw InputError("report and keys take no --config or --set");
-  if (report.parsed()) arguments.command = Arguments::Command::report;
-  if (keys.parsed()) return {.command = Arguments::Command::print, .text = keys_as_json()};
   return arguments;
 }
 

@@ -1,4 +1,4 @@
-# 1D: each pair of products splits its weights by columns, then by rows.
+# 1D: of each pair of matmuls, the first splits its weight by columns and the second by rows.
 #   mpirun -np 2 build/vit_train --config configs/1d.yaml
 
 parallel:

@@ -1,4 +1,4 @@
-# 2.5D: two 2 x 2 grids, which share the batch.
+# 2.5D: two 2 x 2 grids, each of which takes half of the batch.
 #   mpirun -np 8 build/vit_train --config configs/2.5d.yaml
 
 parallel:

@@ -1,4 +1,4 @@
-# 3D: a 2 x 2 x 2 cube.
+# 3D: weights and activations are both split over a 2 x 2 x 2 cube.
 #   mpirun -np 8 build/vit_train --config configs/3d.yaml
 
 parallel:

@@ -1,5 +1,5 @@
 # 1D x an interleaved pipeline x ZeRO stage 2, with recompute, in fp16.
-# Stages are furthest apart, and ZeRO's shards close together.
+# The pipeline is the outermost axis, so on several hosts its messages take the slowest links.
 #   mpirun -np 8 build/vit_train --config configs/hybrid_pp_first.yaml
 
 precision: fp16

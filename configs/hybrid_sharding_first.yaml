@@ -1,5 +1,5 @@
 # 1D x an interleaved pipeline x ZeRO stage 2, with recompute, in fp16.
-# ZeRO's shards are furthest apart, and stages close together.
+# ZeRO is the outermost axis, so on several hosts its collectives take the slowest links.
 #   mpirun -np 8 build/vit_train --config configs/hybrid_sharding_first.yaml
 
 precision: fp16

@@ -1,4 +1,4 @@
-# Tokens split twice, as long sequences need: by ring attention, and by sequence parallelism in 1D.
+# For long sequences. The tokens are split twice: by ring attention, and by sequence parallelism in 1D.
 #   mpirun -np 4 build/vit_train --config configs/sequence.yaml
 
 parallel:

@@ -1,4 +1,5 @@
-# The defaults, in 1D on two ranks. The README shows the same job in 2D, 2.5D and 3D.
+# The port of a typical ColossalAI script: the default model and optimizer, in 1D on two ranks. That script multiplies
+# its learning rate by the rank count, whereas optimizer.lr is used as given. The README runs this job in the other modes.
 #   mpirun -np 2 build/vit_train --config configs/small.yaml
 
 parallel:

@@ -6,8 +6,10 @@ add_library(vit_kernels STATIC
   cpu/elementwise.cpp
   cpu/instruction_sets.cpp
   cpu/layer_norm.cpp
+  cpu/lookup.cpp
   cpu/matmul.cpp
   cpu/matmul_block.cpp
+  cpu/matmul_memory.cpp
   cpu/memory.cpp
   cpu/onednn_matmul.cpp
   cpu/optimizer.cpp

@@ -13,7 +13,7 @@ inline constexpr Index kAlignment = 256;  // bytes; what cuBLASLt assumes, and a
 using Buffer = std::unique_ptr<std::byte, void (*)(void*)>;
 
 // Runs work that gives the same operations and traffic every time, with no Upload or Download among them.
-using Routine = std::function<void(const std::function<void()>& work)>;
+using CapturedGraph = std::function<void(const std::function<void()>& work)>;
 
 // A device: memory, and operations on it that take effect in the order in which they are given.
 class Backend {
@@ -24,12 +24,12 @@ class Backend {
   virtual ~Backend() = default;
 
   virtual std::string description() const = 0;
-  virtual bool accelerates(Precision precision) const = 0;  // whether its products have instructions of their own
+  virtual bool accelerates(Precision precision) const = 0;  // whether its matmuls have instructions of their own
   virtual Buffer allocate(Index bytes) = 0;                 // zeroed, aligned, and never null
   virtual void run(const Op& op) = 0;
 
-  // A device may record a routine's work, and then play it back at less cost.
-  virtual Routine routine() {
+  // A device may capture such work the first time, as a CUDA graph, and replay it at less cost.
+  virtual CapturedGraph captured_graph() {
     return [](const std::function<void()>& work) { work(); };
   }
 
@@ -37,7 +37,7 @@ class Backend {
   virtual Index room_for_data() const { return 0; }
 };
 
-// Holds no memory and computes nothing. A step on it is a rehearsal, which shows what a real one needs.
+// Holds no memory and computes nothing. A step on it is a dry run, which shows what a real one needs.
 class DryBackend final : public Backend {
  public:
   std::string description() const override { return "none"; }

@@ -13,7 +13,7 @@ inline constexpr float kNoScore = -std::numeric_limits<float>::infinity();
 // What stochastic depth multiplies a row by.
 VIT_PORTABLE inline float path_factor(const Copy& op, Index row) {
   const Dropout& path = op.drop_path;
-  const Index sample = op.window.first_sample + row / op.window.tokens.size();
+  const Index sample = op.offset.first_sample + row / op.offset.tokens.size();
   const RandomWords words = path.random.draw(path.state->step, sample / 8);
   const auto place = static_cast<unsigned>(sample % 8);
   // An index that is only known at run time would move the words out of a GPU's registers.
@@ -40,6 +40,12 @@ VIT_PORTABLE inline Moments merge_moments(const Tensor& parts, Index row, Index 
            all.squares + part.squares + gap * gap * all.count * weight};
   }
   return all;
+}
+
+// RMSNorm is LayerNorm with the moments taken about zero instead of about the mean.
+constexpr Moments moments_for(NormKind kind, const Moments& moments) {
+  if (kind == NormKind::layer) return moments;
+  return {moments.count, 0, moments.squares + moments.count * moments.mean * moments.mean};
 }
 
 constexpr LogitSummary no_logits() { return {.max = kNoScore, .best = -1}; }
@@ -81,6 +87,7 @@ struct MergedScores {
 };
 
 VIT_PORTABLE inline MergedScores merge_scores(float first, float second) {
+  if (second == kNoScore) return {first, 0};  // if `first` is that too, their difference would be NaN
   return {std::max(first, second) + std::log1p(std::exp(-std::abs(first - second))),
           1 / (1 + std::exp(first - second))};
 }
@@ -93,10 +100,10 @@ VIT_PORTABLE inline float gradient_factor(const Update& op) {
   return static_cast<float>(unscale * (op.max_norm > 0 ? std::min(1.0, op.max_norm / (norm + 1e-6)) : 1.0));
 }
 
-// How far the average moves towards the new weight. As in Adam, the division makes up for starting from zero.
-VIT_PORTABLE inline float average_rate(const Update& op) {
-  if (!op.average.given()) return 0;
-  const double decay = op.average_decay;
+// How far the EMA moves towards the new weight. As in Adam, the division makes up for starting from zero.
+VIT_PORTABLE inline float ema_rate(const Update& op) {
+  if (!op.ema.given()) return 0;
+  const double decay = op.ema_decay;
   return static_cast<float>((1 - decay) / (1 - std::pow(decay, static_cast<double>(op.state->step))));
 }
 
@@ -118,6 +125,22 @@ VIT_PORTABLE inline AdamRates rates_of(const AdamW& op) {
           .decay = state.lr * op.update.weight_decay};
 }
 
+// The column of a table with `tokens` columns that a row reads, or kNoColumn if another rank holds its token.
+inline constexpr Index kNoColumn = -1;
+
+constexpr Index column_of(const Sample& sample, Index first_token, Index tokens) {
+  return Range{first_token, first_token + tokens}.contains(sample.input) ? sample.input - first_token : +kNoColumn;
+}
+
+constexpr Index column_of(const Lookup& op, Index row) {
+  return column_of(op.samples[row], op.first_token, op.table.cols);
+}
+
+constexpr Index column_of(const LookupBackward& op, Index row) {
+  const Sample& sample = op.samples[row];
+  return sample.input == op.padding_token ? +kNoColumn : column_of(sample, op.first_token, op.d_table.cols);
+}
+
 // Of the cropped and flipped image. Outside the stored one, a byte is zero.
 VIT_PORTABLE inline int image_byte(const ExtractPatches& op, const Sample& sample, Index channel, Index y, Index x) {
   const Index size = op.image_size;
@@ -125,7 +148,7 @@ VIT_PORTABLE inline int image_byte(const ExtractPatches& op, const Sample& sampl
   const Index from_y = y + sample.shift_y;
   const Index from_x = (sample.flip != 0 ? size - 1 - x : x) + sample.shift_x;
   if (!inside.contains(from_y) || !inside.contains(from_x)) return 0;
-  return op.images.row<std::uint8_t>(sample.image)[(channel * size + from_y) * size + from_x];
+  return op.images.row<std::uint8_t>(sample.input)[(channel * size + from_y) * size + from_x];
 }
 
 }  // namespace vit

@@ -17,27 +17,29 @@ namespace vit {
 struct StepState {
   std::uint32_t step = 0;  // counted from 1
   float lr = 0;
-  float loss_weight = 0;  // of one sample: loss_scale / the global batch size
+  float loss_weight = 0;  // of one target: loss_scale / the number of targets in the global batch
   float loss_scale = 1;   // gradients are this many times too large, until the optimizer takes them
 };
 
 // What a step or an evaluation adds up, in the backend's memory.
 struct Totals {
-  double samples = 0;
+  double targets = 0;
   double loss = 0;
   double correct = 0;
   double grad_squares = 0;
 };
 
-// One sample of a batch, in the backend's memory.
+inline constexpr std::int32_t kNoLabel = -1;  // a row with this label has no loss and no gradient, and is not counted
+
+// One row of the logits, in the backend's memory: an image, or one position in a text.
 struct Sample {
   std::int32_t label = 0;
-  std::int32_t image = 0;    // its row among the images
-  std::int32_t shift_x = 0;  // of the crop window, in pixels
+  std::int32_t input = 0;    // the image's row among the images, or the token
+  std::int32_t shift_x = 0;  // of an image's crop window, in pixels
   std::int32_t shift_y = 0;
   std::int32_t flip = 0;
-  std::int32_t other_label = 0;  // of the image that was mixed in,
-  float other_share = 0;         // and its share of the target
+  std::int32_t other_label = 0;  // of the image that mixup or CutMix has mixed in
+  float other_share = 0;         // that label's share of the target
 };
 
 // Element i of the global tensor is dropped when its 16-bit draw is below `threshold()`. That draw is half i % 2,
@@ -52,7 +54,7 @@ struct Dropout {
 };
 
 // Where an activation lies in the global [samples, all_tokens, all_features].
-struct Window {
+struct GlobalOffset {
   Index first_sample = 0;
   Range tokens;
   Index all_tokens = 0;
@@ -88,13 +90,14 @@ struct Copy {
   Tensor to;
   Tensor plus;  // optional
   Dropout dropout;
-  Window window;      // only for the two dropouts
-  Dropout drop_path;  // a further one on `from`, whose elements are whole samples
+  GlobalOffset offset;  // only for the two dropouts
+  Dropout drop_path;    // a further one on `from`, whose elements are whole samples
 
-  Copy reading(const Tensor& source) const { return {source, to, plus, dropout, window, drop_path}; }
+  Copy reading(const Tensor& source) const { return {source, to, plus, dropout, offset, drop_path}; }
 };
 
-// Crops, flips and normalises images, and cuts them into patches. Token 0 is a blank patch.
+// Crops, flips and normalises images, and cuts them into patches. Patches are numbered row by row,
+// and a negative number gives zeros.
 struct ExtractPatches {
   Tensor images;  // u8 [images, 3 x image_size x image_size]
   const Sample* samples;
@@ -102,9 +105,27 @@ struct ExtractPatches {
   Index patch_size;
   std::array<float, 3> mean;
   std::array<float, 3> std;
-  Range tokens;
+  Range numbers;        // of the patches
   Index first_feature;  // of [channel, y, x]
-  Tensor patches;       // [samples x tokens, features]
+  Tensor patches;       // [samples x numbers, features]
+};
+
+// The table has a column for each token, as the weight of a head has, and may hold only some of them. Row r of y
+// becomes the column of samples[r].input, or zeros if that token is not among them.
+struct Lookup {
+  Tensor table;  // [features, tokens]
+  const Sample* samples;
+  Index first_token;
+  Tensor y;  // [rows, features]
+};
+
+// Adds row r of dy to the column of samples[r].input. The order of the additions is fixed, so the bits repeat.
+struct LookupBackward {
+  Tensor dy;
+  const Sample* samples;
+  Index first_token;
+  Tensor d_table;            // f32
+  Index padding_token = -1;  // gets no gradient
 };
 
 // ---- Activation
@@ -124,6 +145,18 @@ struct GeluBackward {
   GeluForm form;
   Tensor saved;  // what Gelu left in x
   Tensor grad;
+};
+
+// y = SiLU(gate) x up. The columns of x alternate between gate and up, so y has half as many.
+struct SwiGlu {
+  Tensor x;
+  Tensor y;
+};
+
+struct SwiGluBackward {
+  Tensor x;
+  Tensor dy;
+  Tensor dx;  // may be x itself
 };
 
 // ---- Matmuls
@@ -168,7 +201,7 @@ struct ColumnSum {
 // ---- Convolution and pooling. Images are dense [samples x positions, channels], and positions are row-major.
 
 // A window that slides over up to three spatial dimensions. Those that are not used come first, with size 1.
-struct Sliding {
+struct ConvGeometry {
   using Sizes = std::array<Index, 3>;
 
   Sizes input{1, 1, 1};
@@ -183,7 +216,7 @@ struct Sliding {
   constexpr Index outputs() const { return output(0) * output(1) * output(2); }
   constexpr Index taps() const { return kernel[0] * kernel[1] * kernel[2]; }
 
-  constexpr auto operator<=>(const Sliding&) const = default;
+  constexpr auto operator<=>(const ConvGeometry&) const = default;
 };
 
 // y = x * w, with zeros around x, or one of that convolution's gradients. The tensors are dense and f32.
@@ -192,7 +225,7 @@ struct Convolve {
   enum class Result : std::uint8_t { y, dx, dw };
 
   Result result;
-  Sliding window;
+  ConvGeometry window;
   Tensor x;              // [samples x inputs, in]
   Tensor w;              // [in x taps, out]
   Tensor y;              // [samples x outputs, out]
@@ -204,20 +237,23 @@ inline constexpr int kNoWinner = 255;
 
 // y = the largest of zero and the x in each window, which has fewer than kNoWinner taps.
 struct ReluPool {
-  Sliding window;
+  ConvGeometry window;
   Tensor x;        // f32
   Tensor y;        // f32
   Tensor winners;  // u8, shaped as y: the first tap that reaches y, or kNoWinner if no x is above zero
 };
 
 struct ReluPoolBackward {
-  Sliding window;
+  ConvGeometry window;
   Tensor dy;  // f32
   Tensor winners;
   Tensor dx;  // f32
 };
 
-// ---- LayerNorm. When a row's features are split, each part is summarised first.
+// ---- LayerNorm and RMSNorm. When a row's features are split, each part is summarised first.
+
+// RMSNorm divides a row by the root of its mean square plus eps, and does not subtract its mean.
+enum class NormKind : std::uint8_t { layer, rms };
 
 inline constexpr Index kMomentCols = 3;  // count, mean, and the sum of squared distances from that mean
 
@@ -230,55 +266,84 @@ struct LayerNorm {
   Tensor x;
   Tensor moments;  // f32 [parts x rows, kMomentCols]; left out when x has whole rows
   Tensor gain;     // f32
-  Tensor bias;     // f32
+  Tensor bias;     // optional, f32
   float eps;
-  Tensor unit;     // x with zero mean and unit variance
+  Tensor x_hat;    // the normalised x, before gain and bias
   Tensor inv_std;  // f32 [rows, 1]
   Tensor y;
+  NormKind kind = NormKind::layer;
 };
 
 struct LayerNormSums {
   Tensor dy;
-  Tensor unit;
+  Tensor x_hat;
   Tensor gain;  // f32
-  Tensor sums;  // f32 [rows, 2]: of dy x gain, and of dy x gain x unit
+  Tensor sums;  // f32 [rows, 2]: of dy x gain, and of dy x gain x x_hat
 };
 
 struct LayerNormBackward {
   Tensor dy;
-  Tensor unit;
+  Tensor x_hat;
   Tensor inv_std;  // f32
   Tensor gain;     // f32
   Tensor sums;     // f32, added up over the parts; left out when dy has whole rows
   Index all_features;
   Tensor dx;      // f32; accumulates, because it is the residual stream's gradient
   Tensor d_gain;  // f32
-  Tensor d_bias;  // f32
+  Tensor d_bias;  // optional, f32
   Copy branch;    // optional, without `from`: reads the new dx, and gives the gradient of the branch before this norm
+  NormKind kind = NormKind::layer;
 };
 
 // ---- Attention
 
-// Global ranges, which key the dropout mask over [samples, all_heads, all_tokens, all_tokens].
+// The ranges are global. They key the dropout mask, which covers [samples, all_heads x group, all_tokens, all_tokens].
 struct AttentionShape {
   Range samples;
-  Range heads;
+  Range heads;    // key heads. Key head h serves `group` query heads, from h x group on
   Range queries;  // without queries or without keys, nothing is written
   Range keys;
-  Index all_heads;
+  Index all_heads;  // key heads
   Index all_tokens;
   Index head_dim;
+  Index group = 1;
+  bool causal = false;  // a query sees no key of a later position
+
+  constexpr Index query_heads() const { return heads.size() * group; }
 };
 
-// Q is read from `queries`, and K and V from `keys`. Their columns are [head, q/k/v, dim], with or without the parts
-// that are not read, so they may be one tensor.
+// Q, K or V within a tensor that may hold the others too. Each key head has `stride` columns of the tensor, and this
+// operand starts `offset` columns into them: `group` heads side by side for Q, and one head for K or V.
+struct HeadView {
+  Tensor tensor;  // [samples x tokens, key heads x stride]
+  Index offset = 0;
+  Index stride = 0;
+
+  constexpr Index key_heads() const { return tensor.cols == 0 ? 0 : tensor.cols / stride; }
+};
+
+struct Qkv {
+  HeadView q;
+  HeadView k;
+  HeadView v;
+};
+
+// Rotary position embedding, in place. It turns the first `count` heads of each key head's columns in `x`. Elements i
+// and i + head_dim / 2 of a head form a pair.
+struct Rope {
+  HeadView x;
+  Index count;
+  Tensor angles;  // f32 [tokens, head_dim]: each pair's cosine, then each pair's sine. Row r of x uses r % tokens
+  bool inverse = false;  // turns the other way, which is the gradient
+};
+
+// A query that sees none of the keys gets zeros, and a log_sum_exp of minus infinity.
 struct Attention {
   AttentionShape shape;
   Dropout dropout;
-  Tensor queries;      // [samples x queries, heads x (3 or 1) x dim]
-  Tensor keys;         // [samples x keys, heads x (3 or 2) x dim]
-  Tensor out;          // [samples x queries, heads x dim]
-  Tensor log_sum_exp;  // f32 [samples x heads, queries]
+  Qkv qkv;
+  Tensor out;          // [samples x queries, query heads x dim]
+  Tensor log_sum_exp;  // f32 [samples x query heads, queries]
 };
 
 // Folds the result over some further keys into the result so far. All but `more_out` are f32.
@@ -290,13 +355,12 @@ struct MergeAttention {
   Tensor log_sum_exp;
 };
 
-// Writes the Q columns of d_queries, and the K and V columns of d_keys. With `out` and `log_sum_exp` merged over all
-// keys, it gives these keys' term of the whole gradient.
+// Overwrites the three views of d_qkv. With `out` and `log_sum_exp` merged over all keys, it gives these keys' term of
+// the whole gradient.
 struct AttentionBackward {
   Attention forward;
   Tensor d_out;
-  Tensor d_queries;
-  Tensor d_keys;
+  Qkv d_qkv;
 };
 
 // ---- Cross-entropy over classes that may be split
@@ -325,8 +389,8 @@ struct CrossEntropy {
   Tensor summaries;  // f32 [parts x samples, kSummaryCols], in the order of the classes
   float smoothing;
   const StepState* state;
-  Totals* totals;  // optional
-  Tensor d_logits;
+  Totals* totals;   // optional
+  Tensor d_logits;  // may be the logits themselves
 };
 
 // ---- Optimizers, on vectors
@@ -347,8 +411,8 @@ struct Update {
   float max_norm;  // 0 for no clipping
   const StepState* state;
   const Totals* totals;
-  Tensor average;  // optional, f32: moves towards the new weight
-  float average_decay = 0;
+  Tensor ema;  // optional, f32: the weight's exponential moving average
+  float ema_decay = 0;
 };
 
 struct AdamW {
@@ -366,9 +430,9 @@ struct Sgd {
   float momentum;
 };
 
-using Op =
-    std::variant<Upload, Download, Zero, Copy, ExtractPatches, MatMul, WeightsChanged, ColumnSum, Convolve, ReluPool,
-                 ReluPoolBackward, Gelu, GeluBackward, RowMoments, LayerNorm, LayerNormSums, LayerNormBackward,
-                 Attention, MergeAttention, AttentionBackward, SummariseLogits, CrossEntropy, SumSquares, AdamW, Sgd>;
+using Op = std::variant<Upload, Download, Zero, Copy, ExtractPatches, Lookup, LookupBackward, MatMul, WeightsChanged,
+                        ColumnSum, Convolve, ReluPool, ReluPoolBackward, Gelu, GeluBackward, SwiGlu, SwiGluBackward,
+                        RowMoments, LayerNorm, LayerNormSums, LayerNormBackward, Rope, Attention, MergeAttention,
+                        AttentionBackward, SummariseLogits, CrossEntropy, SumSquares, AdamW, Sgd>;
 
 }  // namespace vit

@@ -17,7 +17,7 @@ namespace vit {
 
 enum class DType : std::uint8_t { u8, bf16, f16, f32, f64 };
 
-// How products are computed. TF32 stores as fp32, and lets a GPU round the operands to 11 bits.
+// How matmuls are computed. TF32 stores as fp32, and lets a GPU round the operands to 11 bits.
 enum class Precision : std::uint8_t { fp32, tf32, bf16, fp16 };
 
 constexpr DType operand_type(Precision precision) {

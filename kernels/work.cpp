@@ -1,5 +1,7 @@
 #include "kernels/work.hpp"
 
+#include "kernels/causal_mask.hpp"
+
 namespace vit {
 namespace {
 
@@ -8,32 +10,37 @@ double bytes(const Tensors&... tensors) {
   return static_cast<double>((tensors.bytes() + ...));
 }
 
-// Of one of attention's products.
+// The FLOPs of one of attention's matmuls. Masked pairs of a query and a key do not count.
 double flops(const AttentionShape& shape) {
-  return 2.0 * static_cast<double>(shape.samples.size() * shape.heads.size()) *
-         static_cast<double>(shape.queries.size() * shape.keys.size() * shape.head_dim);
+  return 2.0 * static_cast<double>(shape.samples.size() * shape.query_heads()) *
+         static_cast<double>(visible_pairs(shape) * shape.head_dim);
 }
 
-// Q, K and V.
+// The bytes of Q, K and V.
 double bytes_in(const Attention& op) {
-  return static_cast<double>((op.queries.rows + 2 * op.keys.rows) * op.out.cols * size_of(op.keys.dtype));
+  const AttentionShape& shape = op.shape;
+  const auto of_heads = [](const HeadView& view) { return view.tensor.rows * size_of(view.tensor.dtype); };
+  return static_cast<double>((shape.group * of_heads(op.qkv.q) + of_heads(op.qkv.k) + of_heads(op.qkv.v)) *
+                             shape.heads.size() * shape.head_dim);
 }
 
-double bytes_of(const Update& op) { return 2 * bytes(op.weight, op.grad, op.average) + bytes(op.rounded); }
+double bytes_of(const Update& op) { return 2 * bytes(op.weight, op.grad, op.ema) + bytes(op.rounded); }
 
 Work work(const Upload& op) { return {"upload", 0, bytes(op.to)}; }
 Work work(const Download& op) { return {"download", 0, bytes(op.from)}; }
 Work work(const Zero& op) { return {"zero", 0, bytes(op.to)}; }
 Work work(const ExtractPatches& op) { return {"patches", 0, bytes(op.patches)}; }
+Work work(const Lookup& op) { return {"lookup", 0, 2 * bytes(op.y)}; }
 Work work(const WeightsChanged& /*op*/) { return {"weights changed"}; }
 Work work(const ColumnSum& op) { return {"column sum", 0, bytes(op.x)}; }
 Work work(const ReluPool& op) { return {"ReLU and pooling", 0, bytes(op.x, op.y, op.winners)}; }
 Work work(const ReluPoolBackward& op) { return {"ReLU and pooling backward", 0, bytes(op.dy, op.winners, op.dx)}; }
 Work work(const Gelu& op) { return {"GELU", 0, bytes(op.x, op.y)}; }
 Work work(const GeluBackward& op) { return {"GELU backward", 0, bytes(op.saved, op.grad, op.grad)}; }
+Work work(const SwiGlu& op) { return {"SwiGLU", 0, bytes(op.x, op.y)}; }
+Work work(const SwiGluBackward& op) { return {"SwiGLU backward", 0, bytes(op.x, op.dy, op.dx)}; }
 Work work(const RowMoments& op) { return {"row moments", 0, bytes(op.x)}; }
-Work work(const LayerNorm& op) { return {"LayerNorm", 0, bytes(op.x, op.unit, op.y)}; }
-Work work(const LayerNormSums& op) { return {"LayerNorm sums", 0, bytes(op.dy, op.unit)}; }
+Work work(const LayerNormSums& op) { return {"LayerNorm sums", 0, bytes(op.dy, op.x_hat)}; }
 Work work(const Attention& op) { return {"attention", 2 * flops(op.shape), bytes_in(op) + bytes(op.out)}; }
 Work work(const MergeAttention& op) { return {"merge attention", 0, bytes(op.more_out, op.out, op.out)}; }
 Work work(const SummariseLogits& op) { return {"summarise logits", 0, bytes(op.logits)}; }
@@ -46,8 +53,25 @@ Work work(const Copy& op) {
   return {op.dropout.active() || op.drop_path.active() ? "dropout" : "copy", 0, bytes(op.from, op.to, op.plus)};
 }
 
+// Each element of dy is added to one of the table's gradient, which is read and written.
+Work work(const LookupBackward& op) {
+  return {"lookup backward", 0, bytes(op.dy) + static_cast<double>(2 * op.dy.size() * size_of(op.d_table.dtype))};
+}
+
+Work work(const LayerNorm& op) {
+  return {op.kind == NormKind::rms ? "RMSNorm" : "LayerNorm", 0, bytes(op.x, op.x_hat, op.y)};
+}
+
 Work work(const LayerNormBackward& op) {
-  return {"LayerNorm backward", 0, bytes(op.dy, op.unit, op.dx, op.dx, op.branch.to)};
+  return {op.kind == NormKind::rms ? "RMSNorm backward" : "LayerNorm backward", 0,
+          bytes(op.dy, op.x_hat, op.dx, op.dx, op.branch.to)};
+}
+
+Work work(const Rope& op) {
+  const Tensor& x = op.x.tensor;
+  const Index turned = x.rows * op.x.key_heads() * op.count * op.angles.cols;
+  return {op.inverse ? "RoPE backward" : "RoPE", 0,
+          static_cast<double>(2 * turned * size_of(x.dtype)) + bytes(op.angles)};
 }
 
 Work work(const AttentionBackward& op) {
@@ -66,9 +90,9 @@ Work work(const MatMul& op) {
   double written = bytes(op.out);
   run_epilogue(op.epilogue, op.out, [&](const auto& epilogue) { written = work(epilogue).bytes - bytes(op.out); });
   if (std::holds_alternative<Gelu>(op.epilogue)) written += bytes(op.out);  // which backward needs
-  return {op.transpose_a   ? "product, weight gradient"
-          : op.transpose_b ? "product, input gradient"
-                           : "product, forward",
+  return {op.transpose_a   ? "matmul, weight gradient"
+          : op.transpose_b ? "matmul, input gradient"
+                           : "matmul, forward",
           2.0 * static_cast<double>(op.a.size()) * static_cast<double>(op.out.cols), bytes(op.a, op.b) + written};
 }
 

@@ -1,12 +1,61 @@
-file(GLOB sources CONFIGURE_DEPENDS */*.cpp)
-add_library(vit_lib STATIC ${sources})
-target_compile_definitions(vit_lib PRIVATE OMPI_SKIP_MPICXX)
-target_include_directories(vit_lib SYSTEM PRIVATE ${XXHASH_INCLUDE_DIR})
-target_link_libraries(vit_lib
-  PUBLIC vit_kernels fmt::fmt Threads::Threads
-  PRIVATE vit_cuda_headers MPI::MPI_C OpenMP::OpenMP_CXX nlohmann_json::nlohmann_json spdlog::spdlog LibArchive::LibArchive
-          ZLIB::ZLIB JPEG::JPEG PNG::PNG ${XXHASH_LIBRARY}
-          $<IF:$<TARGET_EXISTS:yaml-cpp::yaml-cpp>,yaml-cpp::yaml-cpp,yaml-cpp>)
+# Each folder is a library, such as vit_data_images, and may include only the folders that it USES and those below them.
+# vit_lib is all of them.
+add_library(vit_lib INTERFACE)
+add_custom_target(vit_include_order ALL)
+
+function(vit_folder folder)
+  cmake_parse_arguments(PARSE_ARGV 1 own "" "" "USES;LINKS")
+  string(REPLACE "/" "_" target vit_${folder})
+  file(GLOB files CONFIGURE_DEPENDS ${folder}/*.cpp ${folder}/*.hpp)
+  add_library(${target} STATIC ${files})
+  target_link_libraries(${target} PUBLIC fmt::fmt nlohmann_json::nlohmann_json Threads::Threads PRIVATE ${own_LINKS})
+  target_link_libraries(vit_lib INTERFACE ${target})
+
+  set(allowed ${folder})
+  foreach(lower ${own_USES})
+    string(REPLACE "/" "_" lower vit_${lower})
+    target_link_libraries(${target} PUBLIC ${lower})
+    get_target_property(more ${lower} ALLOWED_FOLDERS)
+    list(APPEND allowed ${more})
+  endforeach()
+  list(REMOVE_DUPLICATES allowed)
+  set_target_properties(${target} PROPERTIES ALLOWED_FOLDERS "${allowed}")
+  add_custom_command(OUTPUT ${target}.checked DEPENDS ${files} COMMENT "Checking the includes of lib/${folder}" VERBATIM
+    COMMAND ${CMAKE_COMMAND} "-DFILES=${files}" "-DALLOWED=${allowed}" -P ${CMAKE_CURRENT_SOURCE_DIR}/check_includes.cmake
+    COMMAND ${CMAKE_COMMAND} -E touch ${target}.checked)
+  target_sources(vit_include_order PRIVATE ${target}.checked)
+endfunction()
+
+vit_folder(base LINKS ${XXHASH_LIBRARY})
+vit_folder(mesh)
+vit_folder(platform USES base LINKS OpenMP::OpenMP_CXX)
+vit_folder(config USES base mesh LINKS $<IF:$<TARGET_EXISTS:yaml-cpp::yaml-cpp>,yaml-cpp::yaml-cpp,yaml-cpp>)
+vit_folder(comm USES mesh platform LINKS vit_kernels vit_cuda_headers MPI::MPI_C)
+vit_folder(parallel USES comm config)
+vit_folder(nn USES parallel)
+vit_folder(optim USES parallel)
+vit_folder(checkpoint USES parallel)
+vit_folder(pipeline USES comm config)
+vit_folder(profile USES comm LINKS vit_kernels)
+vit_folder(data USES comm config)
+vit_folder(data/images USES data LINKS LibArchive::LibArchive ZLIB::ZLIB JPEG::JPEG PNG::PNG)
+vit_folder(data/tokens USES data)
+vit_folder(engine USES checkpoint data nn optim pipeline profile LINKS vit_kernels spdlog::spdlog OpenMP::OpenMP_CXX)
+vit_folder(models/common USES engine data/images data/tokens)
+
+set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS models/families.def)
+file(STRINGS models/families.def families REGEX "^FAMILY")
+list(TRANSFORM families REPLACE "FAMILY\\((.*)\\)" "models/\\1")
+foreach(family ${families})
+  vit_folder(${family} USES models/common)
+endforeach()
+vit_folder(models USES ${families})
+vit_folder(plan USES models LINKS vit_kernels)
+vit_folder(report USES pipeline)
+
+target_link_libraries(vit_lib INTERFACE vit_kernels)
+target_include_directories(vit_base SYSTEM PRIVATE ${XXHASH_INCLUDE_DIR} ${RAPIDJSON_INCLUDE_DIR})
+target_compile_definitions(vit_comm PRIVATE OMPI_SKIP_MPICXX)
 
 # The files of machines/ are part of the binary, so that an installed one has them.
 file(GLOB machines CONFIGURE_DEPENDS ${PROJECT_SOURCE_DIR}/machines/*.yaml)

@@ -1,7 +1,7 @@
 # From data sheets: nothing here was measured. `vit_train measure` gives your own machine's figures.
 # Peaks: 19.5 TFLOP/s in fp32, 156 in TF32 and 312 in 16 bits; memory 2,039 GB/s; NVLink 300 GB/s each way.
-# Assumed: a network card for each GPU, and the latencies; that products reach 70% of the peak, attention 25%, and memory and
-# links 80%; that a product's operands take their time besides; that libraries take 4 GiB.
+# Assumed: a network card for each GPU, and the latencies; that matmuls reach 70% of the peak, attention 25%, and memory and
+# links 80%; that a matmul's operands take their time besides; that libraries take 4 GiB.
 description: 8 x A100 SXM 80 GB a host, NVLink and 8 x 200 Gbit/s, from data sheets
 device: cuda
 ranks_per_host: 8

@@ -1,7 +1,7 @@
 # From data sheets: nothing here was measured. `vit_train measure` gives your own machine's figures.
 # Peaks: 67 TFLOP/s in fp32, 495 in TF32 and 989 in 16 bits; memory 4,800 GB/s; NVLink 450 GB/s each way.
-# Assumed: a network card for each GPU, and the latencies; that products reach 70% of the peak, attention 25%, and memory and
-# links 80%; that a product's operands take their time besides; that libraries take 4 GiB.
+# Assumed: a network card for each GPU, and the latencies; that matmuls reach 70% of the peak, attention 25%, and memory and
+# links 80%; that a matmul's operands take their time besides; that libraries take 4 GiB.
 description: 8 x H200 SXM 141 GB a host, NVLink and 8 x 400 Gbit/s, from data sheets
 device: cuda
 ranks_per_host: 8

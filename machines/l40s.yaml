@@ -1,7 +1,7 @@
 # From data sheets: nothing here was measured. `vit_train measure` gives your own machine's figures.
 # Peaks: 91.6 TFLOP/s in fp32, 183 in TF32 and 362 in 16 bits; memory 864 GB/s; PCIe 32 GB/s each way.
-# Assumed: one network card for a host, and the latencies; that products reach 70% of the peak, attention 25%, and memory and
-# links 80%; that a product's operands take their time besides; that libraries take 4 GiB.
+# Assumed: one network card for a host, and the latencies; that matmuls reach 70% of the peak, attention 25%, and memory and
+# links 80%; that a matmul's operands take their time besides; that libraries take 4 GiB.
 description: 4 x L40S 48 GB a host, PCIe 4.0 and 100 Gbit/s, from data sheets
 device: cuda
 ranks_per_host: 4

@@ -18,6 +18,7 @@ dependencies:
   - fmt
   - cli11
   - nlohmann_json
+  - rapidjson
   - libarchive
   - zlib
   - libjpeg-turbo

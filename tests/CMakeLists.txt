@@ -1,7 +1,6 @@
 find_package(Catch2 REQUIRED)
 find_package(Python3 3.10 REQUIRED COMPONENTS Interpreter)
 
-
 file(GLOB sources CONFIGURE_DEPENDS */*.cpp)
 list(FILTER sources EXCLUDE REGEX "/tests/(fuzz|cuda)/")  # which have programs of their own
 add_executable(vit_tests ${sources})
@@ -18,7 +17,8 @@ function(vit_test name)
   set_tests_properties(${name} PROPERTIES ENVIRONMENT "${environment};${test_WITH}" TIMEOUT 1200)
 endfunction()
 
-foreach(area kernels config mesh comm pipeline plan optim data checkpoint train)
+# The tests that need one rank and no GPU have the name of their folder for a tag.
+foreach(area checkpoint comm config data engine kernels mesh models optim parallel pipeline plan platform)
   vit_test(${area} COMMAND vit_tests "[${area}]")
 endforeach()
 # As on a CPU without bf16 instructions.
@@ -39,6 +39,8 @@ foreach(module ${modules})
   string(REGEX REPLACE ".*/test_(.*)\\.py" "\\1" name ${module})
   vit_test(cli_${name} COMMAND Python3::Interpreter -m unittest test_${name})
 endforeach()
+# unittest exits with 0 when it skips, which ctest would report as a pass.
+set_tests_properties(cli_hosts PROPERTIES SKIP_REGULAR_EXPRESSION "(OK|NO TESTS RAN) \\(skipped=")
 
 file(GLOB configs CONFIGURE_DEPENDS ${PROJECT_SOURCE_DIR}/configs/*.yaml)
 foreach(config ${configs})

@@ -1,6 +1,6 @@
 # Fine-tunes a pretrained ViT-B/16 for one epoch. The model's folder gives its sizes and its preprocessing.
 #   build/vit_train --config configs/recipes/vit_base_fine_tune.yaml --set model.init_from=vit-base-patch16-224
-# docs/pretrained.md has the download, and a measured run.
+# docs/pretrained.md has the download command, and docs/recipes.md a measured run.
 
 model:
   init_from: vit-base-patch16-224

@@ -1,6 +1,6 @@
-// Attention, one head at a time. Scores exist only in cache, for one block of keys and queries, and backward computes
-// them again from each query's log-sum-exp. They are stored [keys, queries]: a lane then belongs to one query, and the
-// softmax never adds across a vector.
+// Attention, one key head at a time. Scores exist only in cache, for one block of keys and queries, and backward
+// computes them again from each query's log-sum-exp. They are stored [keys, queries]: a lane then belongs to one query,
+// and the softmax never adds across a vector.
 #undef HWY_TARGET_INCLUDE
 #define HWY_TARGET_INCLUDE "kernels/cpu/attention.cpp"
 #include <hwy/foreach_target.h>  // compiles the rest of this file once for each instruction set
@@ -9,6 +9,7 @@
 
 #include <cmath>
 
+#include "kernels/causal_mask.hpp"
 #include "kernels/cpu/attention_head.hpp"
 #include "kernels/cpu/simd-inl.hpp"
 #include "kernels/cpu/tiles.hpp"
@@ -17,9 +18,10 @@ HWY_BEFORE_NAMESPACE();
 namespace vit::cpu::HWY_NAMESPACE {
 namespace {
 
-constexpr Index kQueryBlock = 80;   // the widest tile
-constexpr Index kKeyBlock = 128;    // so that a block of scores is about as large as the first-level cache
-constexpr Index kKeysPerFetch = 4;  // the matmuls alone take too few steps to fetch the next head
+constexpr Index kQueryBlock = 80;        // the widest tile
+constexpr Index kMaskedQueryBlock = 48;  // narrower, since half of a block on the diagonal is computed in vain
+constexpr Index kKeyBlock = 128;         // so that a block of scores is about as large as the first-level cache
+constexpr Index kKeysPerFetch = 4;       // the matmuls alone take too few steps to fetch the next head
 
 using PerQuery = std::array<float, kQueryBlock>;
 
@@ -33,12 +35,33 @@ Tensor padded(Workspace& home, Index rows, Index cols, DType dtype = DType::f32)
   return {home.matrix(rows, round_up(cols, kLanes)).data, dtype, rows, round_up(cols, kLanes)};
 }
 
-// Blocks of about equal size that cover `count`, and begin at multiples of `unit`.
+// Calls visit(i, block i) on blocks of about equal size that cover `all`. They begin at multiples of `unit` within it.
 template <class Visit>
-HWY_INLINE void for_blocks(Index count, Index most, Index unit, const Visit& visit) {
-  const Index blocks = ceil_div(count, most);
-  for (Index i = 0; i < blocks; ++i)
-    visit(Range{0, count}.overlap(Range{0, ceil_div(count, unit)}.share(blocks, i).scaled(unit)));
+HWY_INLINE void for_blocks(Range all, Index most, Index unit, const Visit& visit) {
+  const Index blocks = ceil_div(all.size(), most);
+  for (Index i = 0; i < blocks; ++i) {
+    const Range block = Range{0, ceil_div(all.size(), unit)}.share(blocks, i).scaled(unit);
+    visit(i, all.overlap({all.begin + block.begin, all.begin + block.end}));
+  }
+}
+
+// One of the `parts` that the work on a key head is cut into. It writes the results for the blocks of queries, and of
+// keys, that it owns. Blocks are dealt out back and forth, because under a causal mask their cost rises or falls.
+struct Task {
+  Task(Index task, Index all_parts) : key_head(task / all_parts), part(task % all_parts), parts(all_parts) {}
+
+  bool owns(Index block) const {
+    const Index turn = block % (2 * parts);
+    return turn == part || turn == 2 * parts - 1 - part;
+  }
+
+  Index key_head;  // counts through [samples, key heads]
+  Index part;
+  Index parts;
+};
+
+void clear(const Tensor& tensor) {
+  for (Index r = 0; r < tensor.rows; ++r) std::memset(tensor.row<void>(r), 0, tensor.cols * size_of(tensor.dtype));
 }
 
 // to = from, with each row times its factor, if there are any.
@@ -56,18 +79,43 @@ void store_rows(const Tensor& from, const Tensor& to, const float* factors = nul
 // What forward and backward share.
 class HeadMath {
  protected:
-  HeadMath(const Attention& op, const AttentionHead& head, DType word, Prefetcher& ahead)
-      : op_(op), head_(head), word_(word), ahead_(ahead) {}
+  HeadMath(const Attention& op, const Task& task, DType word, Prefetcher& ahead)
+      : op_(op), task_(task), word_(word), ahead_(ahead) {}
 
-  // [tokens, dim] as the second operand of a matmul that sums over the tokens,
+  // Points `head_` to each query head in turn. Calls visit(queries, whether the task owns them) on blocks of the
+  // queries that see a key, and in one task blind(queries) on those that see none.
+  template <class Visit, class Blind>
+  HWY_INLINE void for_query_blocks(const Visit& visit, const Blind& blind) {
+    const AttentionShape& shape = op_.shape;
+    Index block = 0;
+    for (member_ = 0; member_ < shape.group; ++member_) {
+      head_ = {shape, task_.key_head, member_};
+      if (task_.part == 0 && first_query_ > 0) blind(Range{0, first_query_});
+      for_blocks({first_query_, shape.queries.size()}, is_masked(shape) ? kMaskedQueryBlock : kQueryBlock, kLanes,
+                 [&](Index /*i*/, Range queries) HWY_ATTR { visit(queries, task_.owns(block++)); });
+    }
+  }
+
+  // The keys that any of these queries sees.
+  Range seen_by(Range queries) const { return {0, visible_keys(op_.shape, queries.end - 1)}; }
+
+  // Calls visit(keys, whether the task owns them) on what these queries see of each block of keys.
+  template <class Visit>
+  HWY_INLINE void for_key_blocks(Range queries, const Visit& visit) const {
+    for_blocks({0, k_.rows}, kKeyBlock, 2, [&](Index i, Range block) HWY_ATTR {
+      if (const Range keys = block.overlap(seen_by(queries)); !keys.empty()) visit(keys, task_.owns(i));
+    });
+  }
+
+  // [tokens, dim] as the second operand of a matmul that sums over the tokens.
   Tensor packed(const Tensor& from, Workspace& home) const {
     const Tensor words = padded(home, words_for(from.rows, word_), from.cols);
     pack(from, word_, words);
     return words;
   }
 
-  // and as that of one that sums over dim. A class token often leaves one query over after the whole vectors. It would
-  // cost as much as a vector of them, so it stays a row.
+  // [queries, dim] as the second operand of a matmul that sums over dim. Lengths such as 65 and 197 leave one query
+  // over after the whole vectors. It would cost as much as a vector of them, so it stays a row.
   struct Queries {
     Tensor transposed;
     Tensor last;  // optional
@@ -92,6 +140,14 @@ class HeadMath {
     return dots;
   }
 
+  // [keys, queries]: the dot products of K and Q, and minus infinity where the mask hides a key.
+  Tensor masked_scores(Range keys, Range queries, const Queries& q) const {
+    const Tensor scores = dot_products(k_, keys, q, workspaces.scores);
+    for (Index key = std::max(keys.begin, visible_keys(op_.shape, queries.begin)); key < keys.end; ++key)
+      std::fill_n(scores.row(key - keys.begin), queries_blind_to(op_.shape, key) - queries.begin, kNoScore);
+    return scores;
+  }
+
   // Where values that take the place of these scores are kept for a matmul.
   Tensor operand_for(const Tensor& scores, Workspace& home) const {
     return word_ == DType::f32 ? scores : padded(home, scores.rows, scores.cols, word_);
@@ -112,7 +168,7 @@ class HeadMath {
                      const Tensor& result = {}) const {
     const Tensor a = word_ == DType::f32 ? weights : packed(weights, workspaces.pairs);
     const Tensor b = by_key.row_range({words_for(keys.begin, word_), words_for(keys.end, word_)});
-    add_term({word_, a, b, sums, ahead_, true}, keys.begin == 0, keys.end == k_.rows ? result : Tensor{});
+    add_term({word_, a, b, sums, ahead_, true}, keys.begin == 0, result);
   }
 
   // Dropout's factors, shaped as the scores. They are drawn along the keys, and so are transposed.
@@ -131,28 +187,42 @@ class HeadMath {
   }
 
   const Attention& op_;
-  const AttentionHead& head_;
+  Task task_;
   DType word_;
   Prefetcher& ahead_;
+  Index member_ = 0;
+  AttentionHead head_{op_.shape, task_.key_head};
+  Index first_query_ = queries_blind_to(op_.shape, 0);  // that sees a key
   Index dim_ = op_.shape.head_dim;
   float scale_ = 1 / std::sqrt(static_cast<float>(dim_));
   float log2_scale_ = scale_ * std::numbers::log2e_v<float>;  // turns a dot product into a power of two
-  Tensor k_ = words_along_rows(head_.k(op_.keys), word_, workspaces.k);
+  Tensor k_ = words_along_rows(head_.k_or_v(op_.qkv.k), word_, workspaces.k);
 };
 
 // The softmax is online: each block of keys may raise a query's maximum, and what was summed before then shrinks.
 class Forward : HeadMath {
  public:
-  Forward(const Attention& op, const AttentionHead& head, DType word, Prefetcher& ahead)
-      : HeadMath(op, head, word, ahead) {}
+  Forward(const Attention& op, const Task& task, DType word, Prefetcher& ahead) : HeadMath(op, task, word, ahead) {}
 
-  void run(Range queries) {
-    const Queries q = by_query(head_.q(op_.queries, queries), workspaces.q_transposed, workspaces.last_q);
+  void run() {
+    const auto blind = [&](Range queries) HWY_ATTR {
+      clear(head_.out(op_.out, queries));
+      std::fill_n(head_.log_sum_exp(op_.log_sum_exp, queries), queries.size(), kNoScore);
+    };
+    const auto visit = [&](Range queries, bool owned) HWY_ATTR {
+      if (owned) attend(queries);
+    };
+    for_query_blocks(visit, blind);
+  }
+
+ private:
+  void attend(Range queries) {
+    const Queries q = by_query(head_.q(op_.qkv.q, queries), workspaces.q_transposed, workspaces.last_q);
     const Tensor out = padded(workspaces.out, queries.size(), dim_);
     max_.fill(std::numeric_limits<float>::lowest());
     sum_.fill(0);
-    for_blocks(k_.rows, kKeyBlock, 2, [&](Range keys) HWY_ATTR {
-      const Tensor scores = dot_products(k_, keys, q, workspaces.scores);
+    for_key_blocks(queries, [&](Range keys, bool /*owned*/) HWY_ATTR {
+      const Tensor scores = masked_scores(keys, queries, q);
       const Tensor weights = operand_for(scores, workspaces.weights);
       const Tensor factors = dropout_factors(keys, queries);
       for (Index lane = 0; lane < scores.cols; lane += kLanes) exponentiate(scores, factors, weights, lane);
@@ -171,8 +241,7 @@ class Forward : HeadMath {
     store_rows(out, head_.out(op_.out, queries), factor_.data());
   }
 
- private:
-  // For one vector of queries.
+  // Turns the scores of one vector of queries into weights.
   HWY_INLINE void exponentiate(const Tensor& scores, const Tensor& factors, const Tensor& weights, Index lane) {
     const Wide d;
     const float* score = scores.row(0);
@@ -203,20 +272,36 @@ class Forward : HeadMath {
     hn::StoreU(shrink, d, &factor_[lane]);
   }
 
-  Tensor v_ = packed(head_.v(op_.keys), workspaces.v_packed);
+  Tensor v_ = packed(head_.k_or_v(op_.qkv.v), workspaces.v_packed);
   PerQuery max_{};  // of the dot products
   PerQuery sum_{};
   PerQuery factor_{};  // for a query's row of the result
 };
 
 // With P the probabilities and D the dropout: dV = D(P)' dO, dS = P (D(dO V') - rowsum(dO O)), dQ = dS K, dK = dS' Q.
+// Where a block's queries and its keys belong to two tasks, both compute P and dS. That is up to seven matmuls in place
+// of five, but every sum keeps its order.
 class Backward : HeadMath {
  public:
-  Backward(const AttentionBackward& op, const AttentionHead& head, DType word, Prefetcher& ahead)
-      : HeadMath(op.forward, head, word, ahead), backward_(op) {}
+  Backward(const AttentionBackward& op, const Task& task, DType word, Prefetcher& ahead)
+      : HeadMath(op.forward, task, word, ahead), backward_(op) {}
 
-  void run(Range queries) {
-    const Tensor own_q = head_.q(op_.queries, queries);
+  void run() {
+    const Range unseen{seen_by({0, op_.shape.queries.size()}).end, k_.rows};
+    for (const HeadView* view : {&backward_.d_qkv.k, &backward_.d_qkv.v}) {
+      if (task_.part == 0) clear(head_.k_or_v(*view).row_range(unseen));
+    }
+    if (is_masked(op_.shape)) {  // the first block of queries then does not start the sums of all keys
+      clear(d_k_);
+      clear(d_v_);
+    }
+    for_query_blocks([&](Range queries, bool owned) HWY_ATTR { propagate(queries, owned); },
+                     [&](Range queries) HWY_ATTR { clear(head_.q(backward_.d_qkv.q, queries)); });
+  }
+
+ private:
+  void propagate(Range queries, bool owns_queries) {
+    const Tensor own_q = head_.q(op_.qkv.q, queries);
     const Tensor own_d_out = head_.out(backward_.d_out, queries);
     const Queries q_transposed = by_query(own_q, workspaces.q_transposed, workspaces.last_q);
     const Queries d_out_transposed = by_query(own_d_out, workspaces.d_out_transposed, workspaces.last_d_out);
@@ -225,19 +310,24 @@ class Backward : HeadMath {
     const Tensor d_q = padded(workspaces.out, queries.size(), dim_);
     summarise(queries, own_d_out);
 
-    for_blocks(k_.rows, kKeyBlock, 2, [&](Range keys) HWY_ATTR {
-      const Tensor scores = dot_products(k_, keys, q_transposed, workspaces.scores);
+    for_key_blocks(queries, [&](Range keys, bool owns_keys) HWY_ATTR {
+      if (!owns_queries && !owns_keys) return;
+      const Tensor scores = masked_scores(keys, queries, q_transposed);
       const Tensor d_scores = dot_products(v_, keys, d_out_transposed, workspaces.d_scores);
       const Tensor weights = operand_for(scores, workspaces.weights);
       const Tensor d_weights = operand_for(d_scores, workspaces.d_weights);
       differentiate(scores, d_scores, dropout_factors(keys, queries), weights, d_weights);
-      sum_over_queries(weights, queries, d_out, d_v_.row_range(keys), head_.v(backward_.d_keys).row_range(keys));
-      sum_over_queries(d_weights, queries, q, d_k_.row_range(keys), head_.k(backward_.d_keys).row_range(keys));
-      sum_over_keys(d_weights, keys, k_packed_, d_q, head_.q(backward_.d_queries, queries));
+      if (owns_keys) {
+        sum_over_queries(weights, queries, keys, d_out, d_v_, backward_.d_qkv.v);
+        sum_over_queries(d_weights, queries, keys, q, d_k_, backward_.d_qkv.k);
+      }
+      if (owns_queries) {
+        const bool last = keys.end == seen_by(queries).end;
+        sum_over_keys(d_weights, keys, k_packed_, d_q, last ? head_.q(backward_.d_qkv.q, queries) : Tensor{});
+      }
     });
   }
 
- private:
   // Lanes past the last query get no weight.
   void summarise(Range queries, const Tensor& d_out) {
     const float* log_sum_exp = head_.log_sum_exp(op_.log_sum_exp, queries);
@@ -284,17 +374,19 @@ class Backward : HeadMath {
     ahead_ = ahead;
   }
 
-  // sums[k] += the sum over these queries q of weights[k, q] by_query[q].
-  void sum_over_queries(const Tensor& weights, Range queries, const Tensor& by_query, const Tensor& sums,
-                        const Tensor& result) const {
-    const Tensor a = words_along_rows(weights, word_, workspaces.pairs);
-    add_term({word_, a, by_query, sums, ahead_}, queries.begin == 0,
-             queries.end == op_.shape.queries.size() ? result : Tensor{});
+  // sums[k] += the sum over these queries q of weights[k, q] by_query[q]. The sums run on through the group's heads.
+  void sum_over_queries(const Tensor& weights, Range queries, Range keys, const Tensor& by_query, const Tensor& sums,
+                        const HeadView& result) const {
+    const AttentionShape& shape = op_.shape;
+    const bool first = member_ == 0 && queries.begin == 0 && !is_masked(shape);
+    const bool last = member_ == shape.group - 1 && queries.end == shape.queries.size();
+    add_term({word_, words_along_rows(weights, word_, workspaces.pairs), by_query, sums.row_range(keys), ahead_}, first,
+             last ? head_.k_or_v(result).row_range(keys) : Tensor{});
   }
 
   const AttentionBackward& backward_;
-  Tensor v_ = words_along_rows(head_.v(op_.keys), word_, workspaces.v);
-  Tensor k_packed_ = packed(head_.k(op_.keys), workspaces.k_packed);
+  Tensor v_ = words_along_rows(head_.k_or_v(op_.qkv.v), word_, workspaces.v);
+  Tensor k_packed_ = packed(head_.k_or_v(op_.qkv.k), workspaces.k_packed);
   Tensor d_k_ = padded(workspaces.d_k, k_.rows, dim_);
   Tensor d_v_ = padded(workspaces.d_v, k_.rows, dim_);
   PerQuery shift_{};     // the log-sum-exp, as a power of two
@@ -303,33 +395,30 @@ class Backward : HeadMath {
 
 // Multiplying in bf16 rounds the probabilities and their gradients, as tensor cores do, and for the same head sizes.
 DType word_for(const Attention& op) {
-  return op.shape.head_dim % 8 == 0 && op.queries.dtype == op.keys.dtype ? word_type(op.keys.dtype) : DType::f32;
+  const DType dtype = op.qkv.q.tensor.dtype;
+  const bool alike = op.qkv.k.tensor.dtype == dtype && op.qkv.v.tensor.dtype == dtype;
+  return op.shape.head_dim % 8 == 0 && alike ? word_type(dtype) : DType::f32;
 }
 
-void attention(const Attention& op, Range tasks) {
-  const AttentionShape& shape = op.shape;
+void attention(const Attention& op, Index parts, Range tasks) {
   const DType word = word_for(op);
-  for (Index task = tasks.begin; task < tasks.end; ++task) {
-    const AttentionHead head(shape, task);
-    const AttentionHead next(shape, task + 1);
-    Prefetcher::Tensors wanted{next.start_of(op.keys, shape.keys), next.start_of(op.out, shape.queries)};
+  for (Index i = tasks.begin; i < tasks.end; ++i) {
+    const AttentionHead next(op.shape, Task(i + 1, parts).key_head);
+    Prefetcher::Tensors wanted = next.first_rows({op.qkv.q, op.qkv.k, op.qkv.v, next.as_view(op.out)});
     Prefetcher ahead(wanted);
-    Forward forward(op, head, word, ahead);
-    for_blocks(shape.queries.size(), kQueryBlock, kLanes, [&](Range queries) HWY_ATTR { forward.run(queries); });
+    Forward(op, {i, parts}, word, ahead).run();
   }
 }
 
-void attention_backward(const AttentionBackward& op, Range tasks) {
-  const AttentionShape& shape = op.forward.shape;
-  const DType word = op.d_out.dtype == op.forward.keys.dtype ? word_for(op.forward) : DType::f32;
-  for (Index task = tasks.begin; task < tasks.end; ++task) {
-    const AttentionHead head(shape, task);
-    const AttentionHead next(shape, task + 1);
-    Prefetcher::Tensors wanted{next.start_of(op.forward.keys, shape.keys), next.start_of(op.forward.out, shape.queries),
-                               next.start_of(op.d_out, shape.queries), next.start_of(op.d_keys, shape.keys)};
+void attention_backward(const AttentionBackward& op, Index parts, Range tasks) {
+  const Qkv& qkv = op.forward.qkv;
+  const DType word = op.d_out.dtype == qkv.k.tensor.dtype ? word_for(op.forward) : DType::f32;
+  for (Index i = tasks.begin; i < tasks.end; ++i) {
+    const AttentionHead next(op.forward.shape, Task(i + 1, parts).key_head);
+    Prefetcher::Tensors wanted = next.first_rows({qkv.q, qkv.k, qkv.v, next.as_view(op.forward.out),
+                                                  next.as_view(op.d_out), op.d_qkv.q, op.d_qkv.k, op.d_qkv.v});
     Prefetcher ahead(wanted);
-    Backward backward(op, head, word, ahead);
-    for_blocks(shape.queries.size(), kQueryBlock, kLanes, [&](Range queries) HWY_ATTR { backward.run(queries); });
+    Backward(op, {i, parts}, word, ahead).run();
   }
 }
 
@@ -365,10 +454,10 @@ HWY_EXPORT(attention);
 HWY_EXPORT(merge_attention);
 HWY_EXPORT(attention_backward);
 
-void attention(const Attention& op, Range tasks) { HWY_DYNAMIC_DISPATCH(attention)(op, tasks); }
+void attention(const Attention& op, Index parts, Range tasks) { HWY_DYNAMIC_DISPATCH(attention)(op, parts, tasks); }
 void merge_attention(const MergeAttention& op, Range rows) { HWY_DYNAMIC_DISPATCH(merge_attention)(op, rows); }
-void attention_backward(const AttentionBackward& op, Range tasks) {
-  HWY_DYNAMIC_DISPATCH(attention_backward)(op, tasks);
+void attention_backward(const AttentionBackward& op, Index parts, Range tasks) {
+  HWY_DYNAMIC_DISPATCH(attention_backward)(op, parts, tasks);
 }
 
 }  // namespace vit::cpu

@@ -7,6 +7,7 @@
 #include "kernels/cpu/instruction_sets.hpp"
 #include "kernels/cpu/kernels.hpp"
 #include "kernels/cpu/matmul.hpp"
+#include "kernels/cpu/matmul_memory.hpp"
 #include "kernels/cpu/memory.hpp"
 #include "kernels/cpu/onednn_matmul.hpp"
 #include "kernels/cpu/pooling.hpp"
@@ -16,7 +17,7 @@
 namespace vit::cpu {
 namespace {
 
-// Sums other than products are cut into chunks that depend on their size alone.
+// Sums other than matmuls are cut into chunks that depend on their size alone.
 // They then give the same bits on any number of threads.
 constexpr Index kMostChunks = 64;
 
@@ -32,9 +33,24 @@ void by_samples(void (*kernel)(const Operation&, Range), const Operation& op, co
 }
 
 template <class Operation>
-void by_heads(void (*kernel)(const Operation&, Range), const Operation& op, const AttentionShape& shape) {
-  const Index cost = shape.queries.size() * shape.keys.size() * shape.head_dim;
-  if (cost > 0) parallel_for(shape.samples.size() * shape.heads.size(), cost, [&](Range tasks) { kernel(op, tasks); });
+void by_strips(void (*kernel)(const Operation&, Range), const Operation& op, const Tensor& rows) {
+  parallel_for(ceil_div(rows.cols, kLookupStrip), rows.rows * kLookupStrip, [&](Range strips) { kernel(op, strips); });
+}
+
+// Threads take whole key heads, unless those divide so badly that cutting them up is faster. That makes the work at
+// most `overhead` times as large.
+template <class Operation>
+void by_heads(void (*kernel)(const Operation&, Index, Range), const Operation& op, const AttentionShape& shape,
+              double overhead) {
+  constexpr Index kLeastQueries = 64;  // of a part, since each part packs all the keys
+  const Index heads = shape.samples.size() * shape.heads.size();
+  const Index queries = shape.group * shape.queries.size();
+  const Index cost = queries * shape.keys.size() * shape.head_dim;
+  if (heads * cost == 0) return;
+  const Index threads = omp_get_max_threads();
+  const bool cuts = static_cast<double>(round_up(heads, threads)) > overhead * static_cast<double>(heads);
+  const Index parts = cuts ? std::clamp<Index>(queries / kLeastQueries, 1, threads / std::gcd(heads, threads)) : 1;
+  parallel_for(heads * parts, cost / parts, [&](Range tasks) { kernel(op, parts, tasks); });
 }
 
 // Threads get whole runs, so that the same elements fall into the vector loop's remainder on every replica.
@@ -72,21 +88,30 @@ class CpuBackend final : public Backend {
   }
   static void execute(const Copy& op) { by_rows(copy, op, op.to); }
   static void execute(const ExtractPatches& op) { by_rows(extract_patches, op, op.patches); }
+  static void execute(const Lookup& op) { by_strips(lookup, op, op.y); }
+  static void execute(const LookupBackward& op) { by_strips(lookup_backward, op, op.dy); }
   static void execute(const Gelu& op) { by_rows(gelu, op, op.x); }
   static void execute(const GeluBackward& op) { by_rows(gelu_backward, op, op.grad); }
+  static void execute(const SwiGlu& op) { by_rows(swiglu, op, op.x); }
+  static void execute(const SwiGluBackward& op) { by_rows(swiglu_backward, op, op.x); }
+  static void execute(const Rope& op) { by_rows(rope, op, op.x.tensor); }
   static void execute(const RowMoments& op) { by_rows(row_moments, op, op.x); }
   static void execute(const LayerNorm& op) { by_rows(layer_norm, op, op.x); }
   static void execute(const LayerNormSums& op) { by_rows(layer_norm_sums, op, op.dy); }
-  static void execute(const Attention& op) { by_heads(attention, op, op.shape); }
+  static void execute(const Attention& op) { by_heads(attention, op, op.shape, 1.1); }
   static void execute(const MergeAttention& op) { by_rows(merge_attention, op, op.out); }
-  static void execute(const AttentionBackward& op) { by_heads(attention_backward, op, op.forward.shape); }
-  static void execute(const SummariseLogits& op) { summarise_logits(op); }
-  static void execute(const CrossEntropy& op) { cross_entropy(op); }
+  static void execute(const AttentionBackward& op) { by_heads(attention_backward, op, op.forward.shape, 1.4); }
+  static void execute(const SummariseLogits& op) { by_rows(summarise_logits, op, op.logits); }
   static void execute(const AdamW& op) { by_elements(adamw, op); }
   static void execute(const Sgd& op) { by_elements(sgd, op); }
   static void execute(const ReluPool& op) { by_samples(relu_pool, op, op.x); }
   static void execute(const ReluPoolBackward& op) { by_samples(relu_pool_backward, op, op.dx); }
   void execute(const WeightsChanged& /*op*/) { onednn_.forget_weights(); }
+
+  static void execute(const CrossEntropy& op) {
+    if (op.totals != nullptr) add_to_totals(op);
+    by_rows(cross_entropy_gradient, op, op.logits);
+  }
 
   static void execute(const Zero& op) {
     parallel_for(op.to.rows, op.to.cols, [&](Range rows) {
@@ -96,7 +121,8 @@ class CpuBackend final : public Backend {
   }
 
   void execute(const MatMul& op) {
-    if (op.out.size() != 0 && op.a.size() != 0 && multiplies_in_tiles(op.a.dtype)) return multiply(op, partial_);
+    const bool in_tiles = MatMulPolicy::of_this_cpu().route(op.a.dtype) == MatMulRoute::tiles;
+    if (op.out.size() != 0 && op.a.size() != 0 && in_tiles) return multiply(op, partial_);
     multiply_without_epilogue(op);
     if (op.b_sums.given()) execute(ColumnSum{op.b, op.b_sums});
     run_epilogue(op.epilogue, op.out, [](const auto& epilogue) { execute(epilogue); });
@@ -130,7 +156,7 @@ class CpuBackend final : public Backend {
     const Tensor partial =
         sum_chunks(op.dy.rows, 2 * cols, [&](Range rows, float* sums) { layer_norm_backward(op, rows, sums); });
     add_rows(partial.col_range({0, cols}), op.d_gain);
-    add_rows(partial.col_range({cols, 2 * cols}), op.d_bias);
+    if (op.d_bias.given()) add_rows(partial.col_range({cols, 2 * cols}), op.d_bias);
   }
 
   static void execute(const SumSquares& op) {

@@ -20,9 +20,9 @@ constexpr auto kForward = dnnl::prop_kind::forward_training;
 // An operation in oneDNN's terms. Its 2D kernels are its best, so they also take what has one dimension.
 struct Problem {
   explicit Problem(const Convolve& op) {
-    const Sliding& window = op.window;
+    const ConvGeometry& window = op.window;
     const bool flat = window.input[0] == 1 && window.kernel[0] == 1 && window.padding[0] == 0;
-    const auto dims = [&](Dims leading, const Sliding::Sizes& sizes) {
+    const auto dims = [&](Dims leading, const ConvGeometry::Sizes& sizes) {
       for (std::size_t dim = flat ? 1 : 0; dim < sizes.size(); ++dim) leading.push_back(sizes[dim]);
       return leading;
     };
@@ -126,7 +126,7 @@ class Convolver::Cache {
     return plan;
   }
 
-  using Key = std::tuple<Result, Sliding, Index, Index, Index, bool>;
+  using Key = std::tuple<Result, ConvGeometry, Index, Index, Index, bool>;
 
   dnnl::engine engine_{dnnl::engine::kind::cpu, 0};
   dnnl::stream stream_{engine_};

@@ -12,48 +12,91 @@ HWY_BEFORE_NAMESPACE();
 namespace vit::cpu::HWY_NAMESPACE {
 namespace {
 
-void summarise_logits(const SummariseLogits& op) {
+// The first of the largest among at least one. With a NaN among them it may be any.
+const float* find_largest(const float* logits, Index count) {
+  const Wide d;
+  Vec even = hn::Set(d, logits[0]);
+  Vec odd = even;
+  Index i = 0;
+  for (; i + 2 * kLanes <= count; i += 2 * kLanes) {
+    even = hn::Max(even, hn::LoadU(d, logits + i));
+    odd = hn::Max(odd, hn::LoadU(d, logits + i + kLanes));
+  }
+  float largest = hn::GetLane(hn::MaxOfLanes(d, hn::Max(even, odd)));
+  for (; i < count; ++i) largest = std::max(largest, logits[i]);
+  i = 0;
+  while (i + kLanes < count && hn::AllFalse(d, hn::LoadU(d, logits + i) == hn::Set(d, largest))) i += kLanes;
+  return std::find(logits + i, logits + count - 1, largest);
+}
+
+// The sum of exp(logit - max). One f32 sum along a whole vocabulary would round its many small terms away, so short
+// pieces are added up in double precision.
+double sum_of_exponentials(const float* logits, Index count, float max) {
+  constexpr Index kPiece = 64 * kLanes;
+  double sum = 0;
+  for (Index first = 0; first < count; first += kPiece) {
+    sum += sum_lanes(std::min(kPiece, count - first), [&](auto d, Index i) HWY_ATTR {
+      return exp(d, hn::LoadU(d, logits + first + i) - hn::Set(d, max));
+    });
+  }
+  return sum;
+}
+
+void summarise_logits(const SummariseLogits& op, Range rows) {
   const Range classes{op.first_class, op.first_class + op.logits.cols};
-  for (Index r = 0; r < op.logits.rows; ++r) {
+  for (Index r = rows.begin; r < rows.end; ++r) {
     LogitSummary& summary = *op.summaries.row<LogitSummary>(r) = no_logits();
     if (classes.empty()) continue;
     const float* logits = op.logits.row(r);
-    const float* best = std::max_element(logits, logits + classes.size());
+    const float* best = find_largest(logits, classes.size());
+    const Index before = best - logits;
     summary.max = *best;
-    summary.best = static_cast<float>(classes.begin + (best - logits));
-    for (const Range others : {Range{0, best - logits}, Range{best - logits + 1, classes.size()}}) {
-      summary.rest += sum_lanes(others.size(), [&](auto d, Index i) HWY_ATTR {
-        return exp(d, hn::LoadU(d, logits + others.begin + i) - hn::Set(d, *best));
-      });
-    }
+    summary.best = static_cast<float>(classes.begin + before);
+    summary.rest = static_cast<float>(sum_of_exponentials(logits, before, *best) +
+                                      sum_of_exponentials(best + 1, classes.size() - before - 1, *best));
     summary.sum = sum_lanes(classes.size(), [&](auto d, Index i) HWY_ATTR { return hn::LoadU(d, logits + i); });
     summary.at_label = logit_at_labels(op, r);
   }
 }
 
-void cross_entropy(const CrossEntropy& op) {
+void gradient_of_row(const CrossEntropy& op, Index r) {
+  const Sample& sample = op.samples[r];
+  const Row d_logits(op.d_logits, r);
+  if (sample.label == kNoLabel)
+    return for_lanes(op.logits.cols, [&](auto d, Index i) HWY_ATTR { d_logits.store(d, i, hn::Zero(d)); });
+
+  const LogitSummary all = merge_summaries(op.summaries, r, op.logits.rows);
+  const float* logits = op.logits.row(r);
+  const Range held{op.first_class, op.first_class + op.logits.cols};
+  const auto with_logit = [&](Index label) {
+    return std::pair{label, held.contains(label) ? logits[label - held.begin] : 0};
+  };
+  const std::array labels{with_logit(sample.label), with_logit(sample.other_label)};  // before d_logits overwrites them
   const float spread = spread_of(op);
+  const float weight = op.state->loss_weight;
+  for_lanes(held.size(), [&, max = all.max, total = 1 + all.rest](auto d, Index i) HWY_ATTR {
+    const auto probability = exp(d, hn::LoadU(d, logits + i) - hn::Set(d, max)) / hn::Set(d, total);
+    d_logits.store(d, i, (probability - hn::Set(d, spread)) * hn::Set(d, weight));
+  });
+  for (const auto& [label, logit] : labels) {
+    const float share = share_of(sample, label);
+    if (share == 0 || !held.contains(label)) continue;
+    d_logits.store(Single{}, label - held.begin, hn::Set(Single{}, gradient_at_share(op, all, logit, share)));
+  }
+}
+
+void cross_entropy_gradient(const CrossEntropy& op, Range rows) {
+  for (Index r = rows.begin; r < rows.end; ++r) gradient_of_row(op, r);
+}
+
+void add_to_totals(const CrossEntropy& op) {
   for (Index r = 0; r < op.logits.rows; ++r) {
+    const Index label = op.samples[r].label;
+    if (label == kNoLabel) continue;
     const LogitSummary all = merge_summaries(op.summaries, r, op.logits.rows);
-    const Sample& sample = op.samples[r];
-    if (op.totals != nullptr) {
-      op.totals->samples += 1;
-      op.totals->loss += loss_of(op, all);
-      op.totals->correct += static_cast<Index>(all.best) == sample.label ? 1 : 0;
-    }
-    const float* logits = op.logits.row(r);
-    const Row d_logits(op.d_logits, r);
-    const float weight = op.state->loss_weight;
-    for_lanes(op.logits.cols, [&](auto d, Index i) HWY_ATTR {
-      const auto probability = exp(d, hn::LoadU(d, logits + i) - hn::Set(d, all.max)) / hn::Set(d, 1 + all.rest);
-      d_logits.store(d, i, (probability - hn::Set(d, spread)) * hn::Set(d, weight));
-    });
-    for (const Index label : {sample.label, sample.other_label}) {
-      const Index col = label - op.first_class;
-      const float share = share_of(sample, label);
-      if (share == 0 || !Range{0, op.logits.cols}.contains(col)) continue;
-      d_logits.store(Single{}, col, hn::Set(Single{}, gradient_at_share(op, all, logits[col], share)));
-    }
+    op.totals->targets += 1;
+    op.totals->loss += loss_of(op, all);
+    op.totals->correct += static_cast<Index>(all.best) == label ? 1 : 0;
   }
 }
 
@@ -65,10 +108,14 @@ HWY_AFTER_NAMESPACE();
 namespace vit::cpu {
 
 HWY_EXPORT(summarise_logits);
-HWY_EXPORT(cross_entropy);
+HWY_EXPORT(cross_entropy_gradient);
+HWY_EXPORT(add_to_totals);
 
-void summarise_logits(const SummariseLogits& op) { HWY_DYNAMIC_DISPATCH(summarise_logits)(op); }
-void cross_entropy(const CrossEntropy& op) { HWY_DYNAMIC_DISPATCH(cross_entropy)(op); }
+void summarise_logits(const SummariseLogits& op, Range rows) { HWY_DYNAMIC_DISPATCH(summarise_logits)(op, rows); }
+void cross_entropy_gradient(const CrossEntropy& op, Range rows) {
+  HWY_DYNAMIC_DISPATCH(cross_entropy_gradient)(op, rows);
+}
+void add_to_totals(const CrossEntropy& op) { HWY_DYNAMIC_DISPATCH(add_to_totals)(op); }
 
 }  // namespace vit::cpu
 #endif

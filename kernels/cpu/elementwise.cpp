@@ -1,4 +1,4 @@
-// Kernels that treat each element on its own.
+// Kernels that treat each element, or each pair of elements, on its own.
 #undef HWY_TARGET_INCLUDE
 #define HWY_TARGET_INCLUDE "kernels/cpu/elementwise.cpp"
 #include <hwy/foreach_target.h>  // compiles the rest of this file once for each instruction set
@@ -16,7 +16,7 @@ void copy(const Copy& op, Range rows) {
     const Row from(op.from, r);
     const Row plus(op.plus, r);
     const Row to(op.to, r);
-    const Mask mask(op.dropout, op.dropout.active() ? op.window.row_start(r) : 0, op.to.cols);
+    const Mask mask(op.dropout, op.dropout.active() ? op.offset.row_start(r) : 0, op.to.cols);
     const float path = op.drop_path.active() ? path_factor(op, r) : 1;
     for_lanes(op.to.cols, [&](auto d, Index i) HWY_ATTR {
       const auto value = mask.apply(d, i, from.load(d, i) * hn::Set(d, path));
@@ -79,6 +79,81 @@ void gelu(const Gelu& op, Range rows) {
   op.form == GeluForm::erf ? gelu_rows<GeluForm::erf>(op, rows) : gelu_rows<GeluForm::tanh>(op, rows);
 }
 
+// Columns 2i and 2i + 1 of a row, for a vector of values of i.
+template <class D>
+HWY_INLINE void load_pairs(D d, const Row& row, Index i, hn::Vec<D>& even, hn::Vec<D>& odd) {
+  const auto lanes = static_cast<Index>(hn::Lanes(d));
+  std::array<float, 2 * kLanes> pairs;
+  hn::StoreU(row.load(d, 2 * i), d, pairs.data());
+  hn::StoreU(row.load(d, 2 * i + lanes), d, pairs.data() + lanes);
+  hn::LoadInterleaved2(d, pairs.data(), even, odd);
+}
+
+template <class D>
+HWY_INLINE void store_pairs(D d, const Row& row, Index i, hn::Vec<D> even, hn::Vec<D> odd) {
+  const auto lanes = static_cast<Index>(hn::Lanes(d));
+  std::array<float, 2 * kLanes> pairs;
+  hn::StoreInterleaved2(even, odd, d, pairs.data());
+  row.store(d, 2 * i, hn::LoadU(d, pairs.data()));
+  row.store(d, 2 * i + lanes, hn::LoadU(d, pairs.data() + lanes));
+}
+
+// Calls body(d, i, gate, up, sigmoid(gate), the sigmoid's derivative) along a row of SwiGLU's input.
+template <class Body>
+HWY_INLINE void for_gates(const Tensor& x, Index r, const Body& body) {
+  const Row row(x, r);
+  for_lanes(x.cols / 2, [&](auto d, Index i) HWY_ATTR {
+    const auto one = hn::Set(d, 1.0F);
+    auto gate = one;
+    auto up = one;
+    load_pairs(d, row, i, gate, up);
+    const auto odds = exp(d, hn::Neg(hn::Abs(gate)));  // which cannot overflow
+    const auto tail = odds / (one + odds);
+    body(d, i, gate, up, hn::IfThenElse(gate < hn::Zero(d), tail, one - tail), tail * (one - tail));
+  });
+}
+
+void swiglu(const SwiGlu& op, Range rows) {
+  for (Index r = rows.begin; r < rows.end; ++r) {
+    const Row y(op.y, r);
+    for_gates(op.x, r, [&](auto d, Index i, auto gate, auto up, auto sigmoid, auto /*derivative*/) HWY_ATTR {
+      y.store(d, i, gate * sigmoid * up);
+    });
+  }
+}
+
+void swiglu_backward(const SwiGluBackward& op, Range rows) {
+  for (Index r = rows.begin; r < rows.end; ++r) {
+    const Row dy(op.dy, r);
+    const Row dx(op.dx, r);
+    for_gates(op.x, r, [&](auto d, Index i, auto gate, auto up, auto sigmoid, auto derivative) HWY_ATTR {
+      const auto grad = dy.load(d, i);
+      store_pairs(d, dx, i, grad * up * hn::MulAdd(gate, derivative, sigmoid), grad * gate * sigmoid);
+    });
+  }
+}
+
+void rope(const Rope& op, Range rows) {
+  const Index half = op.angles.cols / 2;
+  const Index heads = op.x.key_heads() * op.count;
+  const float direction = op.inverse ? -1 : 1;
+  for (Index r = rows.begin; r < rows.end; ++r) {
+    const Row x(op.x.tensor, r);
+    const float* angles = op.angles.row(r % op.angles.rows);
+    for (Index head = 0; head < heads; ++head) {
+      const Index first = head / op.count * op.x.stride + op.x.offset + head % op.count * 2 * half;
+      for_lanes(half, [&](auto d, Index i) HWY_ATTR {
+        const auto cosine = hn::LoadU(d, angles + i);
+        const auto sine = hn::LoadU(d, angles + half + i) * hn::Set(d, direction);
+        const auto low = x.load(d, first + i);
+        const auto high = x.load(d, first + half + i);
+        x.store(d, first + i, hn::MulSub(low, cosine, high * sine));
+        x.store(d, first + half + i, hn::MulAdd(high, cosine, low * sine));
+      });
+    }
+  }
+}
+
 }  // namespace
 }  // namespace vit::cpu::HWY_NAMESPACE
 HWY_AFTER_NAMESPACE();
@@ -91,12 +166,18 @@ HWY_EXPORT(copy);
 HWY_EXPORT(gelu_backward);
 HWY_EXPORT(column_sum);
 HWY_EXPORT(gelu);
+HWY_EXPORT(swiglu);
+HWY_EXPORT(swiglu_backward);
+HWY_EXPORT(rope);
 
 const char* simd_target() { return HWY_DYNAMIC_DISPATCH(simd_target)(); }
 void copy(const Copy& op, Range rows) { HWY_DYNAMIC_DISPATCH(copy)(op, rows); }
 void gelu_backward(const GeluBackward& op, Range rows) { HWY_DYNAMIC_DISPATCH(gelu_backward)(op, rows); }
 void column_sum(const Tensor& x, Range rows, float* sums) { HWY_DYNAMIC_DISPATCH(column_sum)(x, rows, sums); }
 void gelu(const Gelu& op, Range rows) { HWY_DYNAMIC_DISPATCH(gelu)(op, rows); }
+void swiglu(const SwiGlu& op, Range rows) { HWY_DYNAMIC_DISPATCH(swiglu)(op, rows); }
+void swiglu_backward(const SwiGluBackward& op, Range rows) { HWY_DYNAMIC_DISPATCH(swiglu_backward)(op, rows); }
+void rope(const Rope& op, Range rows) { HWY_DYNAMIC_DISPATCH(rope)(op, rows); }
 
 }  // namespace vit::cpu
 #endif

@@ -12,7 +12,7 @@ bool supports(dnnl_cpu_isa_t isa) {
 
 }  // namespace
 
-bool has_avx512_bf16() { return supports(dnnl_cpu_isa_avx512_core_bf16); }
+bool has_avx512_bf16() noexcept { return supports(dnnl_cpu_isa_avx512_core_bf16); }
 bool has_amx() { return supports(dnnl_cpu_isa_avx512_core_amx); }
 
 }  // namespace vit::cpu

@@ -3,7 +3,7 @@
 
 namespace vit::cpu {
 
-bool has_avx512_bf16();
+bool has_avx512_bf16() noexcept;
 bool has_amx();
 
 }  // namespace vit::cpu

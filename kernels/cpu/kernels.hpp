@@ -11,8 +11,16 @@ const char* simd_target();
 void copy(const Copy& op, Range rows);
 void gelu(const Gelu& op, Range rows);
 void gelu_backward(const GeluBackward& op, Range rows);
+void swiglu(const SwiGlu& op, Range rows);
+void swiglu_backward(const SwiGluBackward& op, Range rows);
+void rope(const Rope& op, Range rows);
 void column_sum(const Tensor& x, Range rows, float* sums);
 void extract_patches(const ExtractPatches& op, Range rows);
+
+// A thread takes strips of this many features, so no two threads add to the same element of the gradient.
+inline constexpr Index kLookupStrip = 16;
+void lookup(const Lookup& op, Range strips);
+void lookup_backward(const LookupBackward& op, Range strips);
 
 void row_moments(const RowMoments& op, Range rows);
 void layer_norm(const LayerNorm& op, Range rows);
@@ -20,13 +28,14 @@ void layer_norm_sums(const LayerNormSums& op, Range rows);
 // Adds to `sums`, which is [d_gain, d_bias], instead of to the operation's own.
 void layer_norm_backward(const LayerNormBackward& op, Range rows, float* sums);
 
-// A task is one head of one sample.
-void attention(const Attention& op, Range tasks);
-void attention_backward(const AttentionBackward& op, Range tasks);
+// The work on each key head of each sample is cut into `parts` tasks. Their number changes no bit of the result.
+void attention(const Attention& op, Index parts, Range tasks);
+void attention_backward(const AttentionBackward& op, Index parts, Range tasks);
 void merge_attention(const MergeAttention& op, Range rows);
 
-void summarise_logits(const SummariseLogits& op);
-void cross_entropy(const CrossEntropy& op);
+void summarise_logits(const SummariseLogits& op, Range rows);
+void cross_entropy_gradient(const CrossEntropy& op, Range rows);
+void add_to_totals(const CrossEntropy& op);  // row by row, on one thread
 
 double sum_squares(const Tensor& vector, Range elements);
 void adamw(const AdamW& op, Range elements);

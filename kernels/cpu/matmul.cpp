@@ -1,10 +1,8 @@
 #include "kernels/cpu/matmul.hpp"
 
 #include <numeric>
-#include <string_view>
 #include <utility>
 
-#include "kernels/cpu/instruction_sets.hpp"
 #include "kernels/cpu/kernels.hpp"
 #include "kernels/cpu/matmul_block.hpp"
 #include "kernels/cpu/threads.hpp"
@@ -104,10 +102,6 @@ void multiply_transposed(const MatMul& op, Workspace& partial_sums) {
 }
 
 }  // namespace
-
-bool multiplies_in_tiles(DType operands) {
-  return std::string_view(simd_target()).starts_with("AVX") && !(operands == DType::bf16 && has_amx());
-}
 
 void multiply(const MatMul& op, Workspace& partial_sums) {
   op.transpose_a ? multiply_transposed(op, partial_sums) : multiply_by_panels(op);

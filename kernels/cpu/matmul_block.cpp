@@ -67,7 +67,7 @@ void run_on(const GeluBackward& op, Range rows, Range cols) {
 
 void run_on(Copy op, Range rows, Range cols) {
   for (Tensor* tensor : {&op.from, &op.to, &op.plus}) *tensor = columns(*tensor, cols);
-  op.window.first_feature += cols.begin;
+  op.offset.first_feature += cols.begin;
   copy(op, rows);
 }
 

@@ -3,8 +3,8 @@
 #include <dnnl.hpp>
 #include <map>
 
-#include "kernels/cpu/instruction_sets.hpp"
 #include "kernels/cpu/kernels.hpp"
+#include "kernels/cpu/matmul_memory.hpp"
 #include "kernels/cpu/memory.hpp"
 #include "kernels/cpu/threads.hpp"
 
@@ -38,21 +38,21 @@ void convert(const Tensor& from, const Tensor& to) {
 class OneDnnMatMul::Cache {
  public:
   void multiply(const MatMul& op) {
-    const bool pack = op.b_is_weight &&
-                      (packed_.contains({op.b.data, op.transpose_b}) || packed_bytes_ + op.b.bytes() <= kPackedBudget);
-    Product& product = product_for(op, pack);
-    product.a.set_data_handle(op.a.data);
-    product.b.set_data_handle(product.repacks ? packed(op, product) : op.b.data);
-    product.out.set_data_handle(op.out.data);
-    if (op.bias.given()) product.bias.set_data_handle(op.bias.data);
-    product.scratchpad.set_data_handle(scratchpad_.reserve<std::byte>(product.scratchpad_bytes));
-    const std::array<dnnl_exec_arg_t, 5> args{{{DNNL_ARG_SRC, product.a.get()},
-                                               {DNNL_ARG_WEIGHTS, product.b.get()},
-                                               {DNNL_ARG_DST, product.out.get()},
-                                               {DNNL_ARG_SCRATCHPAD, product.scratchpad.get()},
-                                               {DNNL_ARG_BIAS, product.bias.get(true)}}};
+    const bool pack =
+        op.b_is_weight && (packed_.contains({op.b.data, op.transpose_b}) || has_room_to_pack(op.b, packed_bytes_));
+    Primitive& matmul = primitive_for(op, pack);
+    matmul.a.set_data_handle(op.a.data);
+    matmul.b.set_data_handle(matmul.repacks ? packed(op, matmul) : op.b.data);
+    matmul.out.set_data_handle(op.out.data);
+    if (op.bias.given()) matmul.bias.set_data_handle(op.bias.data);
+    matmul.scratchpad.set_data_handle(scratchpad_.reserve<std::byte>(matmul.scratchpad_bytes));
+    const std::array<dnnl_exec_arg_t, 5> args{{{DNNL_ARG_SRC, matmul.a.get()},
+                                               {DNNL_ARG_WEIGHTS, matmul.b.get()},
+                                               {DNNL_ARG_DST, matmul.out.get()},
+                                               {DNNL_ARG_SCRATCHPAD, matmul.scratchpad.get()},
+                                               {DNNL_ARG_BIAS, matmul.bias.get(true)}}};
     const int count = op.bias.given() ? 5 : 4;
-    dnnl::error::wrap_c_api(dnnl_primitive_execute(product.primitive.get(), stream_.get(), count, args.data()),
+    dnnl::error::wrap_c_api(dnnl_primitive_execute(matmul.primitive.get(), stream_.get(), count, args.data()),
                             "oneDNN could not multiply two matrices");
   }
 
@@ -74,7 +74,7 @@ class OneDnnMatMul::Cache {
   void forget_weights() { ++generation_; }
 
  private:
-  struct Product {
+  struct Primitive {
     dnnl::matmul primitive;
     dnnl::memory a, b, out, bias, scratchpad;
     Index scratchpad_bytes = 0;
@@ -89,7 +89,7 @@ class OneDnnMatMul::Cache {
     Index generation = -1;
   };
 
-  Product& product_for(const MatMul& op, bool pack) {
+  Primitive& primitive_for(const MatMul& op, bool pack) {
     const auto bit = [](bool flag) { return flag ? Index{1} : Index{0}; };
     const Key key{op.out.rows,
                   op.out.cols,
@@ -105,11 +105,12 @@ class OneDnnMatMul::Cache {
                   bit(op.accumulate),
                   bit(op.bias.given()),
                   bit(pack)};
-    const auto found = products_.find(key);
-    return found != products_.end() ? found->second : products_.emplace(key, make_product(op, pack)).first->second;
+    const auto found = primitives_.find(key);
+    return found != primitives_.end() ? found->second
+                                      : primitives_.emplace(key, make_primitive(op, pack)).first->second;
   }
 
-  Product make_product(const MatMul& op, bool pack) const {
+  Primitive make_primitive(const MatMul& op, bool pack) const {
     dnnl::primitive_attr attributes;
     attributes.set_scratchpad_mode(dnnl::scratchpad_mode::user);
     attributes.set_fpmath_mode(dnnl::fpmath_mode::strict);  // fp32 is fp32, whatever the environment says
@@ -141,17 +142,17 @@ class OneDnnMatMul::Cache {
             .repacks = plan.weights_desc() != b};
   }
 
-  // A weight has one packed copy for each layout that some product wants.
-  void* packed(const MatMul& op, const Product& product) {
+  // A weight has one packed copy for each layout that some matmul wants.
+  void* packed(const MatMul& op, const Primitive& matmul) {
     std::vector<Packed>& copies = packed_[{op.b.data, op.transpose_b}];
     auto copy = std::find_if(copies.begin(), copies.end(), [&](const Packed& other) {
-      return other.given_as == product.b_as_given && other.used_as == product.b_as_used;
+      return other.given_as == matmul.b_as_given && other.used_as == matmul.b_as_used;
     });
     if (copy == copies.end()) {
-      const dnnl::memory given(product.b_as_given, engine_, op.b.data);
-      const dnnl::memory used(product.b_as_used, engine_);
-      copy = copies.insert(copy, {product.b_as_given, product.b_as_used, given, used, dnnl::reorder(given, used)});
-      packed_bytes_ += static_cast<Index>(product.b_as_used.get_size());
+      const dnnl::memory given(matmul.b_as_given, engine_, op.b.data);
+      const dnnl::memory used(matmul.b_as_used, engine_);
+      copy = copies.insert(copy, {matmul.b_as_given, matmul.b_as_used, given, used, dnnl::reorder(given, used)});
+      packed_bytes_ += static_cast<Index>(matmul.b_as_used.get_size());
     }
     if (copy->generation != generation_) copy->reorder.execute(stream_, copy->given, copy->used);
     copy->generation = generation_;
@@ -162,7 +163,7 @@ class OneDnnMatMul::Cache {
 
   dnnl::engine engine_{dnnl::engine::kind::cpu, 0};
   dnnl::stream stream_{engine_};
-  std::map<Key, Product> products_;
+  std::map<Key, Primitive> primitives_;
   std::map<std::pair<const std::byte*, bool>, std::vector<Packed>> packed_;  // by weight, and whether it is transposed
   Index packed_bytes_ = 0;
   Index generation_ = 0;
@@ -177,8 +178,8 @@ std::string OneDnnMatMul::library() {
 }
 
 void OneDnnMatMul::run(const MatMul& op) {
-  const bool has_instructions = op.a.dtype == DType::f32 || (op.a.dtype == DType::bf16 && has_avx512_bf16());
-  has_instructions ? cache_->multiply(op) : cache_->multiply_widened(op);
+  const bool widens = MatMulPolicy::of_this_cpu().route(op.a.dtype) == MatMulRoute::onednn_widened;
+  widens ? cache_->multiply_widened(op) : cache_->multiply(op);
 }
 
 void OneDnnMatMul::forget_weights() { cache_->forget_weights(); }

@@ -7,9 +7,6 @@
 
 namespace vit::cpu {
 
-// Packed weights are copies, so only this many bytes are kept. The others are packed for each matmul.
-inline constexpr Index kPackedBudget = Index{64} << 20U;
-
 // Matmuls on oneDNN, without their epilogue and `b_sums`. Each shape's primitive is made once, and weights are packed
 // once a step.
 class OneDnnMatMul {

@@ -30,17 +30,17 @@ HWY_INLINE void apply(const Update& op, Range elements, const Rule& rule) {
   float* grad = op.grad.row(0);
   if (std::isnan(factor)) return std::fill(grad + elements.begin, grad + elements.end, 0.0F);
   const Row rounded(op.rounded, 0);
-  const Row average(op.average, 0);
-  const float pace = average_rate(op);
+  const Row ema(op.ema, 0);
+  const float pace = ema_rate(op);
   for_lanes(elements.size(), [&](auto d, Index offset) HWY_ATTR {
     const Index i = elements.begin + offset;
     const auto updated = rule(d, i, hn::LoadU(d, weight + i), hn::LoadU(d, grad + i) * hn::Set(d, factor));
     hn::StoreU(updated, d, weight + i);
     hn::StoreU(hn::Zero(d), d, grad + i);
     if (rounded.given()) rounded.store(d, i, updated);
-    if (average.given()) {
-      const auto old = average.load(d, i);
-      average.store(d, i, hn::MulAdd(updated - old, hn::Set(d, pace), old));
+    if (ema.given()) {
+      const auto old = ema.load(d, i);
+      ema.store(d, i, hn::MulAdd(updated - old, hn::Set(d, pace), old));
     }
   });
 }

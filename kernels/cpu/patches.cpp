@@ -7,7 +7,6 @@ namespace {
 // Fills [channel, y, x].
 void cut_patch(const ExtractPatches& op, const Sample& sample, Index patch, float* out) {
   const Index size = op.image_size;
-
   const Index top = patch / (size / op.patch_size) * op.patch_size;
   const Index left = patch % (size / op.patch_size) * op.patch_size;
   for (Index channel = 0; channel < 3; ++channel) {
@@ -28,11 +27,11 @@ void extract_patches(const ExtractPatches& op, Range rows) {
   const Tensor patch = workspace.matrix(1, 3 * op.patch_size * op.patch_size);
   const Tensor wanted = patch.col_range({op.first_feature, op.first_feature + op.patches.cols});
   for (Index r = rows.begin; r < rows.end; ++r) {
-    const Index token = op.tokens.begin + r % op.tokens.size();
-    if (token == 0) {
+    const Index number = op.numbers.begin + r % op.numbers.size();
+    if (number < 0) {
       std::fill_n(patch.row(0), patch.cols, 0.0F);
     } else {
-      cut_patch(op, op.samples[r / op.tokens.size()], token - 1, patch.row(0));
+      cut_patch(op, op.samples[r / op.numbers.size()], number, patch.row(0));
     }
     copy({.from = wanted, .to = op.patches.row_range({r, r + 1})}, {0, 1});
   }

@@ -2,14 +2,14 @@
 
 #include <cmath>
 
+#include "kernels/conv_geometry.hpp"
 #include "kernels/cpu/memory.hpp"
-#include "kernels/sliding.hpp"
 
 namespace vit::cpu {
 namespace {
 
 // `input_under` for [outputs, taps], worked out once for all samples.
-const Index* tabulate(const Sliding& window) {
+const Index* tabulate(const ConvGeometry& window) {
   static thread_local Workspace workspace;
   const Index taps = window.taps();
   auto* table = workspace.reserve<Index>(window.outputs() * taps);

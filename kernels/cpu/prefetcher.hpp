@@ -11,7 +11,7 @@ namespace vit::cpu {
 // That loop keeps a copy in registers, which is why the tensors are outside and nothing here may become a call.
 class Prefetcher {
  public:
-  using Tensors = std::array<Tensor, 4>;
+  using Tensors = std::array<Tensor, 8>;
 
   // Uses `wanted` up, row by row.
   explicit Prefetcher(Tensors& wanted) : tensor_(wanted.data()), last_(&wanted.back()) { start_row(); }

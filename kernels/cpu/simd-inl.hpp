@@ -103,10 +103,11 @@ HWY_INLINE hn::Vec<D> polynomial(D d, hn::Vec<D> x, float c0, float c1, Rest... 
 }
 
 // 2^x for x up to 127, within 3e-7 of its value. Unlike Highway's exponential it passes NaN on, so that a diverged run
-// shows, and it is zero below -92, which keeps the products that follow clear of slow subnormal numbers.
+// shows, and it is zero below -92, which keeps the matmuls that follow clear of slow subnormal numbers.
 template <class D>
 HWY_INLINE hn::Vec<D> exp2(D d, hn::Vec<D> x) {
   const auto of_fraction = [&](hn::Vec<D> fraction) HWY_ATTR {  // a minimax fit between 0 and 1
+    // NOLINTNEXTLINE(modernize-use-std-numbers): the fit moves its linear term away from ln 2
     return polynomial(d, fraction, 1.0F, 0.693151295F, 0.240164444F, 0.055799935F, 0.00901699997F, 0.00186714449F);
   };
   const auto tiny = x < hn::Set(d, -92.0F);
@@ -131,7 +132,7 @@ HWY_INLINE void draw_many(RandomStream random, std::uint32_t step, Index first, 
 #if HWY_TARGET == HWY_SCALAR
   for (Index i = 0; i < count; ++i) std::memcpy(out + 2 * i, random.draw(step, first + i).data(), sizeof(RandomWords));
 #else
-  // Philox, with each word in the low half of a lane. A product ignores the high half, so it is never cleared.
+  // Philox, with each word in the low half of a lane. MulEven ignores the high half, so it is never cleared.
   const hn::ScalableTag<std::uint64_t> wide;
   const hn::Repartition<std::uint32_t, decltype(wide)> words;
   for (Index i = 0; i < count; i += kLanes / 2) {

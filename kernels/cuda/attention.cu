@@ -1,4 +1,5 @@
 // Our part of attention on batched matmuls: the softmax between them, and the copies that stack their operands.
+#include "kernels/causal_mask.hpp"
 #include "kernels/cuda/octets.cuh"
 
 namespace vit::cuda {
@@ -18,7 +19,7 @@ __global__ void stack_heads(const StackHeads op) {
   }
 }
 
-// A warp takes the scores of one query.
+// A warp takes the scores of one query of one query head.
 class ScoreRow {
  public:
   __device__ explicit ScoreRow(const Softmax& op)
@@ -28,12 +29,13 @@ class ScoreRow {
         op_(op) {}
 
   __device__ bool is_padding() const { return query >= op_.shape.queries.size(); }
+  __device__ bool sees_nothing() const { return is_padding() || visible_keys(op_.shape, query) == 0; }
   __device__ float& log_sum_exp() const { return op_.log_sum_exp.row(task)[query]; }
 
   __device__ Octet scores(Index key) const {
-    const Octet products = load8<float>(op_.scores, own_row(), key);
-    const auto left = static_cast<int>(op_.shape.keys.size() - key);
-    return each<8>([&](int i) { return i < left ? products[i] * scale : kNoScore; });
+    const Octet dots = load8<float>(op_.scores, own_row(), key);
+    const auto left = static_cast<int>(visible_keys(op_.shape, query) - key);
+    return each<8>([&](int i) { return i < left ? dots[i] * scale : kNoScore; });
   }
 
   __device__ Octet exponentials(Index key, float offset) const {
@@ -44,8 +46,9 @@ class ScoreRow {
   __device__ Octet kept(Index key) const {
     if (!op_.dropout.active()) return each<8>([](int /*i*/) { return 1.0F; });
     const AttentionShape& shape = op_.shape;
-    const auto heads = static_cast<unsigned>(shape.heads.size());
-    const Index head = (shape.samples.begin + task / heads) * shape.all_heads + shape.heads.begin + task % heads;
+    const auto heads = static_cast<unsigned>(shape.query_heads());
+    const Index first = (shape.samples.begin + task / heads) * shape.all_heads + shape.heads.begin;  // a key head
+    const Index head = first * shape.group + task % heads;
     const Index row = head * shape.all_tokens + shape.queries.begin + query;
     return dropout_factors(op_.dropout, row * shape.all_tokens + shape.keys.begin + key);
   }
@@ -68,7 +71,10 @@ template <class T>
 __global__ void softmax(const Softmax op) {
   if (own_row() >= op.scores.rows) return;
   const ScoreRow row(op);
-  if (row.is_padding()) return clear_row<T>(op.weights);
+  if (row.sees_nothing()) {
+    if (!row.is_padding() && lane() == 0) row.log_sum_exp() = kNoScore;
+    return clear_row<T>(op.weights);
+  }
   float max = kNoScore;
   along_row<8>(op.scores.cols, [&](Index key) {
     for (const float score : row.scores(key).items) max = fmaxf(max, score);
@@ -88,7 +94,7 @@ __global__ void softmax_backward(const SoftmaxBackward op) {
   const Softmax& forward = op.forward;
   if (own_row() >= forward.scores.rows) return;
   const ScoreRow row(forward);
-  if (row.is_padding()) {
+  if (row.sees_nothing()) {
     clear_row<T>(forward.weights);
     return clear_row<T>(op.d_scores);
   }

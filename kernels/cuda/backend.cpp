@@ -65,8 +65,8 @@ class GpuBackend final : public CudaBackend {
   }
 
   // The first run lets the libraries choose, load and connect, which they cannot do in a capture.
-  Routine routine() override {
-    if (!options_.graphs) return Backend::routine();
+  CapturedGraph captured_graph() override {
+    if (!options_.graphs) return Backend::captured_graph();
     return [this, graph = std::make_shared<Graph>(), warm = false](const std::function<void()>& work) mutable {
       if (!std::exchange(warm, true)) return work();
       if (*graph) return play(*graph, work);

@@ -1,4 +1,4 @@
-// Each result has one fixed algorithm, the implicit product that cuDNN's manual lists as deterministic for
+// Each result has one fixed algorithm, the implicit matmul that cuDNN's manual lists as deterministic for
 // channels-last tensors. cuDNN names dimensions in the order [samples, channels, positions...], however they lie.
 #include "kernels/cuda/convolutions.hpp"
 
@@ -40,7 +40,8 @@ bool applies(const Convolve& op) {
 }
 
 // `leading`, and then the spatial sizes. cuDNN takes two or three of those.
-std::vector<int> dims_of(const Sliding& window, const Sliding::Sizes& sizes, std::vector<Index> leading = {}) {
+std::vector<int> dims_of(const ConvGeometry& window, const ConvGeometry::Sizes& sizes,
+                         std::vector<Index> leading = {}) {
   const bool flat = window.input[0] == 1 && window.padding[0] == 0;
   leading.insert(leading.end(), sizes.begin() + (flat ? 1 : 0), sizes.end());
   return {leading.begin(), leading.end()};
@@ -71,7 +72,7 @@ Filter describe_filter(const std::vector<int>& dims) {
 }
 
 // cuDNN's default arithmetic allows TF32.
-Slide describe_slide(const Sliding& window, bool tf32) {
+Slide describe_slide(const ConvGeometry& window, bool tf32) {
   const std::vector<int> padding = dims_of(window, window.padding);
   cudnnConvolutionDescriptor_t slide = nullptr;
   described(cudnnCreateConvolutionDescriptor(&slide));
@@ -119,9 +120,9 @@ class Engine {
  private:
   std::optional<Plan> make_plan(const Convolve& op) {
     if (!handle_) handle_ = start_cudnn(launcher_.stream());
-    const Sliding& window = op.window;
+    const ConvGeometry& window = op.window;
     const Index samples = op.x.rows / window.inputs();
-    const Sliding::Sizes output{window.output(0), window.output(1), window.output(2)};
+    const ConvGeometry::Sizes output{window.output(0), window.output(1), window.output(2)};
     Plan plan{describe_images(dims_of(window, window.input, {samples, op.x.cols})),
               describe_filter(dims_of(window, window.kernel, {op.y.cols, op.x.cols})),
               describe_images(dims_of(window, output, {samples, op.y.cols})),
@@ -167,7 +168,7 @@ class Engine {
   Launcher& launcher_;
   bool tf32_;
   CudnnHandle handle_;  // from the first convolution on
-  std::map<std::tuple<Result, Sliding, Index, Index, Index, bool>, std::optional<Plan>> plans_;
+  std::map<std::tuple<Result, ConvGeometry, Index, Index, Index, bool>, std::optional<Plan>> plans_;
 };
 
 }  // namespace

@@ -1,4 +1,4 @@
-// Kernels that treat each element on its own.
+// Kernels that treat each element, or each pair of elements, on its own.
 #include "kernels/cuda/octets.cuh"
 
 namespace vit::cuda {
@@ -54,12 +54,68 @@ __global__ void gelu_backward(const GeluBackward op) {
   store8<T>(op.grad, row, col, grad * derivative);
 }
 
+// SiLU is x F(x) too, for the logistic function of x itself.
+__device__ inline Distribution sigmoid(float x) {
+  const float odds = expf(-fabsf(x));
+  const float tail = odds / (1 + odds);
+  return {x < 0 ? tail : 1 - tail, tail * (1 - tail)};
+}
+
+// A thread takes eight columns of x, which are four pairs of gate and up.
+template <class T>
+__global__ void swiglu(const SwiGlu op) {
+  const auto [row, col] = own_pack<8>(op.x);
+  const Octet x = load8<T>(op.x, row, col);
+  store(op.y, row, col / 2, each([&x](int i) { return x[2 * i] * sigmoid(x[2 * i]).share * x[2 * i + 1]; }));
+}
+
+template <class T>
+__global__ void swiglu_backward(const SwiGluBackward op) {
+  const auto [row, col] = own_pack<8>(op.x);
+  const Octet x = load8<T>(op.x, row, col);
+  const Quad dy = load(op.dy, row, col / 2);
+  store8<T>(op.dx, row, col, each<8>([&x, &dy](int i) {
+              const float gate = x[i / 2 * 2];
+              const Distribution at = sigmoid(gate);
+              return dy[i / 2] * (i % 2 == 0 ? x[i | 1] * (at.share + gate * at.density) : gate * at.share);
+            }));
+}
+
+struct RopePairs {
+  Rope op;
+  Tensor pairs;    // only a shape: a row for each head that is turned, and a column for each of its pairs
+  unsigned heads;  // in a row of x
+};
+
+__global__ void rope(const RopePairs all) {
+  const Rope& op = all.op;
+  const Spot spot = own_quad(all.pairs);
+  if (spot.row >= all.pairs.rows) return;
+  const unsigned row = static_cast<unsigned>(spot.row) / all.heads;
+  const unsigned head = static_cast<unsigned>(spot.row) % all.heads;
+  const auto count = static_cast<unsigned>(op.count);
+  const Index half = all.pairs.cols;
+  const auto half_at = [&](const Tensor& tensor, Index r, Index col) {
+    return Tensor{tensor.row<std::byte>(r) + col * size_of(tensor.dtype), tensor.dtype, 1, half};
+  };
+  const unsigned token = row % static_cast<unsigned>(op.angles.rows);
+  const Quad cosine = load(half_at(op.angles, token, 0), 0, spot.col);
+  const Quad sine = load(half_at(op.angles, token, half), 0, spot.col) * (op.inverse ? -1.0F : 1.0F);
+  const Index first = head / count * op.x.stride + op.x.offset + head % count * op.angles.cols;
+  const Tensor lows = half_at(op.x.tensor, row, first);
+  const Tensor highs = half_at(op.x.tensor, row, first + half);
+  const Quad low = load(lows, 0, spot.col);
+  const Quad high = load(highs, 0, spot.col);
+  store(lows, 0, spot.col, each([&](int i) { return low[i] * cosine[i] - high[i] * sine[i]; }));
+  store(highs, 0, spot.col, high * cosine + low * sine);
+}
+
 __global__ void extract_patches(const ExtractPatches op) {
   const Spot spot = own_quad(op.patches);
   if (spot.row >= op.patches.rows) return;
-  const auto tokens = static_cast<unsigned>(op.tokens.size());
-  const Sample sample = op.samples[static_cast<unsigned>(spot.row) / tokens];
-  const auto patch = static_cast<int>(op.tokens.begin + static_cast<unsigned>(spot.row) % tokens) - 1;
+  const auto count = static_cast<unsigned>(op.numbers.size());
+  const Sample sample = op.samples[static_cast<unsigned>(spot.row) / count];
+  const auto patch = static_cast<int>(op.numbers.begin + static_cast<unsigned>(spot.row) % count);
   const auto side = static_cast<int>(op.patch_size);
   const int across = static_cast<int>(op.image_size) / side;
   store(op.patches, spot.row, spot.col, each([&](int i) {
@@ -106,6 +162,22 @@ void launch(cudaStream_t stream, const Gelu& op) {
 void launch(cudaStream_t stream, const GeluBackward& op) {
   specialise(are_regular(op.grad.dtype, op.grad, op.saved), op.grad.dtype,
              [&](auto type) { by_packs<8>(gelu_backward<decltype(type)>, stream, op.grad, op); });
+}
+
+void launch(cudaStream_t stream, const SwiGlu& op) {
+  specialise(are_regular(op.x.dtype, op.x), op.x.dtype,
+             [&](auto type) { by_packs<8>(swiglu<decltype(type)>, stream, op.x, op); });
+}
+
+void launch(cudaStream_t stream, const SwiGluBackward& op) {
+  specialise(are_regular(op.x.dtype, op.x, op.dx), op.x.dtype,
+             [&](auto type) { by_packs<8>(swiglu_backward<decltype(type)>, stream, op.x, op); });
+}
+
+void launch(cudaStream_t stream, const Rope& op) {
+  const Index heads = op.x.key_heads() * op.count;
+  const Tensor pairs{nullptr, DType::f32, op.x.tensor.rows * heads, op.angles.cols / 2};
+  by_quads(rope, stream, pairs, {op, pairs, static_cast<unsigned>(heads)});
 }
 
 void launch(cudaStream_t stream, const ExtractPatches& op) { by_quads(extract_patches, stream, op.patches, op); }

@@ -6,6 +6,7 @@
 
 #include <map>
 
+#include "kernels/causal_mask.hpp"
 #include "kernels/cuda/cudnn.hpp"
 
 namespace vit::cuda {
@@ -33,19 +34,29 @@ std::optional<Refusal> why_not(const AttentionHeads& op) {
   if (op.dropout.active()) return Refusal{"it has dropout"};
   if (shape.head_dim % 8 != 0 || shape.head_dim > 128) return Refusal{"a head's size is not a multiple of 8 up to 128"};
   if (shape.queries.size() < 2 || shape.keys.size() < 2) return Refusal{"it has one query or one key"};
-  bool regular = op.log_sum_exp.dense() && is_aligned(op.log_sum_exp);
+  if (is_masked(shape) && shape.queries != shape.keys) return Refusal{"its causal mask is not on the diagonal"};
+  bool regular = op.log_sum_exp.dense();
   for (const auto& [name, heads] : operands_of(op))
-    regular =
-        regular && heads.first.dtype == op.q.first.dtype && heads.first.stride % 8 == 0 && is_aligned(heads.first);
+    regular = regular && heads.first.dtype == op.q.first.dtype && heads.first.stride % 8 == 0 &&
+              heads.head_stride % 8 == 0 && is_aligned(heads.first);
   if (!regular) return Refusal{"its operands are unaligned or differ in type"};
   if (op.is_backward() && cudnnGetVersion() <= kLastThatPads)
     return Refusal{"cuDNN's backward cannot be recorded in a graph up to version 9.15.0", true};
   return std::nullopt;
 }
 
+// cuDNN wants one stride from query head to query head. Where something else, such as K and V, lies between the
+// groups, each sample is a call of its own, in which the key heads serve as cuDNN's batch.
+bool batches_key_heads(const AttentionHeads& op) {
+  const auto has_gaps = [](const Heads& heads) {
+    return heads.group > 1 && heads.count > 1 && heads.head_stride != heads.group * heads.first.cols;
+  };
+  return has_gaps(op.q) || has_gaps(op.d_q);
+}
+
 // The repeatable backward stores the scores' gradient in 16 bits, in whole tiles, beside a few f32 rows.
 Index workspace_of_a_task(const AttentionHeads& op) {
-  return round_up(op.shape.queries.size(), 128) *
+  return op.shape.group * round_up(op.shape.queries.size(), 128) *
          (2 * round_up(op.shape.keys.size(), 128) + 4 * op.shape.head_dim + 16);
 }
 
@@ -72,17 +83,21 @@ std::shared_ptr<fe::graph::Graph> describe(const AttentionHeads& op) {
       .set_compute_data_type(fe::DataType_t::FLOAT);
 
   const auto operands = operands_of(op);
+  const bool by_key_head = batches_key_heads(op);
+  const Index batch = by_key_head ? shape.heads.size() : shape.samples.size();
+  const Index key_heads = by_key_head ? 1 : shape.heads.size();
   const auto lay_out = [&](Tensor_attributes& tensor, Operand name) -> Tensor_attributes& {
     const Index queries = shape.queries.size();
     tensor.set_uid(name);
     if (name == log_sum_exp) {
       return tensor.set_data_type(fe::DataType_t::FLOAT)
-          .set_dim({shape.samples.size(), shape.heads.size(), queries, 1})
-          .set_stride({shape.heads.size() * queries, queries, 1, 1});
+          .set_dim({batch, key_heads * shape.group, queries, 1})
+          .set_stride({key_heads * shape.group * queries, queries, 1, 1});
     }
     const Heads& heads = operands.at(name);
-    return tensor.set_dim({shape.samples.size(), heads.count, heads.first.rows, shape.head_dim})
-        .set_stride({heads.sample_stride(), heads.head_stride, heads.first.stride, 1});
+    return tensor.set_dim({batch, key_heads * heads.group, heads.first.rows, shape.head_dim})
+        .set_stride({by_key_head ? heads.head_stride : heads.sample_stride(),
+                     heads.group > 1 ? shape.head_dim : heads.head_stride, heads.first.stride, 1});
   };
   const auto input = [&](Operand name) {
     Tensor_attributes tensor;
@@ -94,11 +109,15 @@ std::shared_ptr<fe::graph::Graph> describe(const AttentionHeads& op) {
 
   const float scale = 1 / std::sqrt(static_cast<float>(shape.head_dim));
   if (op.is_backward()) {
-    const auto options = fe::graph::SDPA_backward_attributes().set_attn_scale(scale).set_deterministic_algorithm(true);
+    const auto options = fe::graph::SDPA_backward_attributes()
+                             .set_attn_scale(scale)
+                             .set_causal_mask(is_masked(shape))
+                             .set_deterministic_algorithm(true);
     outputs(graph->sdpa_backward(input(q), input(k), input(v), input(out), input(d_out), input(log_sum_exp), options),
             {d_q, d_k, d_v});
   } else {
-    const auto options = fe::graph::SDPA_attributes().set_attn_scale(scale).set_generate_stats(true);
+    const auto options =
+        fe::graph::SDPA_attributes().set_attn_scale(scale).set_causal_mask(is_masked(shape)).set_generate_stats(true);
     outputs(graph->sdpa(input(q), input(k), input(v), options), {out, log_sum_exp});
   }
   return graph;
@@ -112,7 +131,8 @@ class Engine {
   std::optional<Refusal> run(const AttentionHeads& op) {
     if (auto refusal = why_not(op)) return refusal;
     const Index limit = launcher_.workspace().limit();
-    const Index expected = op.is_backward() ? std::min(op.tasks(), limit / workspace_of_a_task(op)) : op.tasks();
+    const Index at_once = batches_key_heads(op) ? op.shape.heads.size() : op.tasks();
+    const Index expected = op.is_backward() ? std::min(at_once, limit / workspace_of_a_task(op)) : at_once;
     for (Index most = expected; most > 0; most = op.is_backward() ? most / 2 : 0) {
       const std::vector<Range> runs = cut(op, most);
       Index bytes = 0;
@@ -135,30 +155,27 @@ class Engine {
     std::string error;
   };
 
-  static Index room_for_statistics(const AttentionHeads& op) {
-    return op.is_backward() ? round_up(op.log_sum_exp.bytes(), kAlignment) : 0;
-  }
+  static Index room_for_statistics(const AttentionHeads& op) { return round_up(op.log_sum_exp.bytes(), kAlignment); }
 
   void execute(const AttentionHeads& op) {
     const Plan& plan = plan_for(op);
     std::byte* workspace = launcher_.workspace().take(plan.bytes);
-    Tensor statistics = op.log_sum_exp;
-    const Tensor aligned{workspace, DType::f32, statistics.rows, statistics.cols};
-    if (!is_aligned(statistics)) {  // as in a later run of tasks, which only backward has
-      launch(launcher_.stream(), Copy{.from = statistics, .to = aligned});
-      statistics = aligned;
-    }
+    const Tensor& own = op.log_sum_exp;
+    const bool staged = !is_aligned(own);  // as in a later run of tasks
+    const Tensor statistics = staged ? Tensor{workspace, DType::f32, own.rows, own.cols} : own;
+    if (staged && op.is_backward()) launch(launcher_.stream(), Copy{.from = own, .to = statistics});
     std::unordered_map<std::int64_t, void*> pointers{{log_sum_exp, statistics.data}};
     for (const auto& [name, heads] : operands_of(op)) pointers[name] = heads.first.data;
     if (auto status = plan.graph->execute(handle_.get(), pointers, workspace + room_for_statistics(op));
         status.is_bad())
       throw std::runtime_error("cuDNN's attention failed; try cuda.cudnn: false. " + status.get_message());
+    if (staged && !op.is_backward()) launch(launcher_.stream(), Copy{.from = statistics, .to = own});
   }
 
   const Plan& plan_for(const AttentionHeads& op) {
     const AttentionShape& shape = op.shape;
-    std::vector<Index> key{shape.samples.size(), shape.heads.size(), shape.head_dim,
-                           static_cast<Index>(op.q.first.dtype)};
+    std::vector<Index> key{shape.samples.size(), shape.heads.size(),       shape.group,
+                           shape.head_dim,       is_masked(shape) ? 1 : 0, static_cast<Index>(op.q.first.dtype)};
     for (const auto& [name, heads] : operands_of(op))
       key.insert(key.end(), {heads.first.rows, heads.first.stride, heads.head_stride});
     const auto [found, is_new] = plans_.try_emplace(key);

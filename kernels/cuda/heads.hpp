@@ -6,17 +6,21 @@
 namespace vit::cuda {
 
 struct Heads {
-  Tensor first;  // [tokens, dim] of the first head of the first sample
-  Index count = 0;
-  Index head_stride = 0;  // in elements
+  Tensor first;           // [tokens, dim] of the first head of the first sample
+  Index count = 0;        // of key heads
+  Index head_stride = 0;  // from one key head to the next, in elements
+  Index group = 1;        // how many heads lie side by side for each key head
 
   constexpr Index sample_stride() const { return first.rows * first.stride; }
 
-  // `task` counts through [samples, heads].
+  // `task` counts through [samples, key heads, group].
   constexpr Tensor operator[](unsigned task) const {
     const auto heads = static_cast<unsigned>(count);
+    const auto members = static_cast<unsigned>(group);
+    const unsigned key_head = task / members;
     Tensor head = first;
-    head.data += (task / heads * sample_stride() + task % heads * head_stride) * size_of(first.dtype);
+    head.data += (key_head / heads * sample_stride() + key_head % heads * head_stride + task % members * first.cols) *
+                 size_of(first.dtype);
     return head;
   }
 };
@@ -26,19 +30,21 @@ struct AttentionHeads {
       : shape(op.shape),
         dropout(op.dropout),
         log_sum_exp(op.log_sum_exp),
-        q(part(op.queries, shape.queries, 3)),
-        k(part(op.keys, shape.keys, 2)),
-        v(part(op.keys, shape.keys, 1)),
-        out(part(op.out, shape.queries, 1)) {}
+        q(of_queries(op.qkv.q)),
+        k(of_keys(op.qkv.k)),
+        v(of_keys(op.qkv.v)),
+        out(of_output(op.out)) {}
 
   explicit AttentionHeads(const AttentionBackward& op) : AttentionHeads(op.forward) {
-    d_out = part(op.d_out, shape.queries, 1);
-    d_q = part(op.d_queries, shape.queries, 3);
-    d_k = part(op.d_keys, shape.keys, 2);
-    d_v = part(op.d_keys, shape.keys, 1);
+    d_out = of_output(op.d_out);
+    d_q = of_queries(op.d_qkv.q);
+    d_k = of_keys(op.d_qkv.k);
+    d_v = of_keys(op.d_qkv.v);
   }
 
   bool is_backward() const { return d_out.first.given(); }
+
+  // A task is one key head of one sample, with its query heads.
   constexpr Index tasks() const { return shape.samples.size() * shape.heads.size(); }
 
   // The attention of some tasks, which are whole samples or lie within one.
@@ -48,9 +54,11 @@ struct AttentionHeads {
     const Index head = shape.heads.begin + some.begin % shape.heads.size();
     piece.shape.samples = {sample, sample + ceil_div(some.size(), shape.heads.size())};
     piece.shape.heads = {head, head + std::min(some.size(), shape.heads.size())};
-    piece.log_sum_exp = log_sum_exp.row_range(some);
+    piece.log_sum_exp = log_sum_exp.row_range(some.scaled(shape.group));
     for (Heads* heads : {&piece.q, &piece.k, &piece.v, &piece.out, &piece.d_out, &piece.d_q, &piece.d_k, &piece.d_v}) {
-      if (heads->first.given()) *heads = {(*heads)[some.begin], piece.shape.heads.size(), heads->head_stride};
+      if (!heads->first.given()) continue;
+      heads->first = (*heads)[some.begin * heads->group];
+      heads->count = piece.shape.heads.size();
     }
     return piece;
   }
@@ -62,12 +70,14 @@ struct AttentionHeads {
   Heads d_out, d_q, d_k, d_v;  // in backward
 
  private:
-  // Parts are counted from the end of a head's columns, since K and V may come without Q. Q is always first.
-  Heads part(const Tensor& fused, Range tokens, Index from_end) const {
-    const Index width = fused.cols / shape.heads.size();
-    const Index begin = std::max<Index>(0, width - from_end * shape.head_dim);
-    return {fused.row_range({0, tokens.size()}).col_range({begin, begin + shape.head_dim}), shape.heads.size(), width};
+  Heads heads_in(const HeadView& view, Range tokens, Index group) const {
+    const Tensor first =
+        view.tensor.row_range({0, tokens.size()}).col_range({view.offset, view.offset + shape.head_dim});
+    return {first, shape.heads.size(), view.stride, group};
   }
+  Heads of_queries(const HeadView& view) const { return heads_in(view, shape.queries, shape.group); }
+  Heads of_keys(const HeadView& view) const { return heads_in(view, shape.keys, 1); }
+  Heads of_output(const Tensor& all) const { return of_queries({all, 0, shape.group * shape.head_dim}); }
 };
 
 }  // namespace vit::cuda

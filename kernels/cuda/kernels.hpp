@@ -23,8 +23,12 @@ cudaError_t load_a_kernel();
 void launch(cudaStream_t stream, const Zero& op);
 void launch(cudaStream_t stream, const Copy& op);
 void launch(cudaStream_t stream, const ExtractPatches& op);
+void launch(cudaStream_t stream, const Lookup& op);
 void launch(cudaStream_t stream, const Gelu& op);  // which leaves x as it is
 void launch(cudaStream_t stream, const GeluBackward& op);
+void launch(cudaStream_t stream, const SwiGlu& op);
+void launch(cudaStream_t stream, const SwiGluBackward& op);
+void launch(cudaStream_t stream, const Rope& op);
 void launch(cudaStream_t stream, const ReluPool& op);
 void launch(cudaStream_t stream, const ReluPoolBackward& op);
 void launch(cudaStream_t stream, const RowMoments& op);
@@ -39,6 +43,22 @@ void launch(cudaStream_t stream, const SumSquares& op, Tally* tally);
 
 // `more_sums` takes the columns after those of `op.sums`, from the next multiple of 8 on.
 void launch(cudaStream_t stream, const ColumnSum& op, Tally* tally, const Tensor& more_sums = {});
+
+// ---- The lookup's backward
+
+struct alignas(8) RowOfColumn {
+  std::int32_t column;  // of the table, or kNoColumn
+  std::int32_t row;     // of dy
+};
+
+// Lists the rows in the order of their columns, and within a column in their own order.
+struct SortRows {
+  LookupBackward lookup;
+  RowOfColumn* sorted;
+};
+
+void launch(cudaStream_t stream, const SortRows& op);
+void launch(cudaStream_t stream, const LookupBackward& op, const RowOfColumn* sorted);
 
 // ---- LayerNorm's backward
 
@@ -66,19 +86,20 @@ struct SwapChannels {
 // Copies `height` tokens of some heads into matrices one above the other, padded with zeros, or back.
 struct StackHeads {
   Heads heads;
-  unsigned first_task;
+  unsigned first_task;  // as Heads counts them
   Index first_token;
   Index height;
   Tensor stack;  // [tasks x height, a multiple of 8]
   bool unstack = false;
 };
 
-// weights = dropout(softmax(scores / sqrt(head_dim))), on stacks of [queries, keys]. Padding becomes zero.
+// weights = dropout(softmax(scores / sqrt(head_dim))), on stacks of [queries, keys]. Padding and masked keys become
+// zero.
 struct Softmax {
   AttentionShape shape;
   Dropout dropout;
-  Tensor log_sum_exp;  // of all tasks and queries
-  unsigned first_task;
+  Tensor log_sum_exp;   // of all tasks and queries
+  unsigned first_task;  // a task is one query head of one sample here
   Index first_query;
   Index height;
   Tensor scores;  // f32

@@ -16,6 +16,14 @@ void Launcher::pass(const SumSquares& op) {
   launch(stream_, op, tally());
 }
 
+void Launcher::pass(const LookupBackward& op) {
+  if (op.dy.size() == 0) return;
+  pass_bytes_ += work_of(op).bytes;
+  auto* sorted = reinterpret_cast<RowOfColumn*>(workspace_.take(op.dy.rows * Index{sizeof(RowOfColumn)}));
+  launch(stream_, SortRows{op, sorted});
+  launch(stream_, op, sorted);
+}
+
 void Launcher::pass(const LayerNormBackward& op) {
   if (op.dy.size() == 0) return;
   Tensor terms = shape_of_terms(op);
@@ -24,7 +32,7 @@ void Launcher::pass(const LayerNormBackward& op) {
   LayerNormBackward complete = op;
   if (!op.sums.given() && op.dy.cols > kWidestNorm) {
     sums.data = terms.data + terms.bytes();
-    pass(LayerNormSums{op.dy, op.unit, op.gain, sums});
+    pass(LayerNormSums{op.dy, op.x_hat, op.gain, sums});
     complete.sums = sums;
   }
   pass_bytes_ += work_of(op).bytes + static_cast<double>(terms.bytes());

@@ -1,4 +1,4 @@
-// LayerNorm and its backward. Each reads a row from memory once.
+// LayerNorm, RMSNorm and their backward. Each reads a row from memory once.
 #include "kernels/cuda/octets.cuh"
 
 namespace vit::cuda {
@@ -35,15 +35,15 @@ template <class T>
 __global__ void layer_norm(const LayerNorm op) {
   const Index row = own_row();
   if (row >= op.x.rows) return;
-  const Moments moments =
-      op.moments.given() ? merge_moments(op.moments, row, op.x.rows) : moments_of<Wide<T>>(op.x, row);
+  const Moments moments = moments_for(
+      op.kind, op.moments.given() ? merge_moments(op.moments, row, op.x.rows) : moments_of<Wide<T>>(op.x, row));
   const float inv_std = 1 / sqrtf(moments.squares / moments.count + op.eps);
   if (lane() == 0) *op.inv_std.row(row) = inv_std;
   along_row<8>(op.x.cols, [&](Index col) {
     const Octet x = load8<Wide<T>>(op.x, row, col);
-    const Octet unit = each<8>([&](int i) { return (x[i] - moments.mean) * inv_std; });
-    store8<T>(op.unit, row, col, unit);
-    store8<T>(op.y, row, col, unit * load8<Wide<T>>(op.gain, 0, col) + load8<Wide<T>>(op.bias, 0, col));
+    const Octet x_hat = each<8>([&](int i) { return (x[i] - moments.mean) * inv_std; });
+    store8<T>(op.x_hat, row, col, x_hat);
+    store8<T>(op.y, row, col, x_hat * load8<Wide<T>>(op.gain, 0, col) + load8<Wide<T>>(op.bias, 0, col));
   });
 }
 
@@ -57,9 +57,9 @@ __global__ void layer_norm_sums(const LayerNormSums op) {
   if (row >= op.dy.rows) return;
   Sums sums{};
   along_row<8>(op.dy.cols, [&](Index col) {
-    const Octet d_unit = load8<T>(op.dy, row, col) * load8<Wide<T>>(op.gain, 0, col);
-    sums[0] += sum(d_unit);
-    sums[1] += sum(d_unit * load8<T>(op.unit, row, col));
+    const Octet d_x_hat = load8<T>(op.dy, row, col) * load8<Wide<T>>(op.gain, 0, col);
+    sums[0] += sum(d_x_hat);
+    sums[1] += sum(d_x_hat * load8<T>(op.x_hat, row, col));
   });
   sums = {sum_across(sums[0]), sum_across(sums[1])};
   if (lane() == 0) *op.sums.row<Sums>(row) = sums;
@@ -104,7 +104,7 @@ __device__ Sums sum_over_team(Sums sums, const Teams& teams, unsigned team, unsi
   return sums;
 }
 
-// dx += inv_std (g - mean(g) - unit mean(g unit)), where g = dy gain.
+// dx += inv_std (g - mean(g) - x_hat mean(g x_hat)), where g = dy gain. RMSNorm leaves out mean(g).
 template <class T>
 __global__ void __launch_bounds__(kBlock, std::is_same_v<T, Any> ? 1 : 3) layer_norm_backward(const TeamBackward all) {
   const LayerNormBackward& op = all.op;
@@ -119,19 +119,19 @@ __global__ void __launch_bounds__(kBlock, std::is_same_v<T, Any> ? 1 : 3) layer_
   for (unsigned first = block * teams.count, turn = 0; first < rows; first += teams.blocks * teams.count, ++turn) {
     const Index row = first + team;
     const Octet dy = load8<T>(op.dy, row, col);
-    const Octet unit = load8<T>(op.unit, row, col);
+    const Octet x_hat = load8<T>(op.x_hat, row, col);
     Octet dx = load8<Wide<T>>(op.dx, row, col);
     const float inv_std = row < op.dy.rows ? *op.inv_std.row(row) : 0;
-    const Octet d_unit = dy * load8<Wide<T>>(op.gain, 0, col);
-    d_gain = d_gain + dy * unit;
+    const Octet d_x_hat = dy * load8<Wide<T>>(op.gain, 0, col);
+    d_gain = d_gain + dy * x_hat;
     d_bias = d_bias + dy;
-    Sums sums{sum(d_unit), sum(d_unit * unit)};
+    Sums sums{sum(d_x_hat), sum(d_x_hat * x_hat)};
     if (!op.sums.given()) sums = sum_over_team(sums, teams, team, turn);
     if (row >= op.dy.rows) continue;
     if (op.sums.given()) sums = *op.sums.row<Sums>(row);
-    const float mean = sums[0] / static_cast<float>(op.all_features);
-    const float slope = sums[1] / static_cast<float>(op.all_features);
-    dx = dx + each<8>([&](int i) { return d_unit[i] - (unit[i] * slope + mean); }) * inv_std;
+    const float mean = op.kind == NormKind::rms ? 0 : sums[0] / static_cast<float>(op.all_features);
+    const float projection = sums[1] / static_cast<float>(op.all_features);
+    dx = dx + each<8>([&](int i) { return d_x_hat[i] - (x_hat[i] * projection + mean); }) * inv_std;
     store8<Wide<T>>(op.dx, row, col, dx);
     if (op.branch.to.given())
       store8<T>(op.branch.to, row, col, dropped(op.branch, row, col, dx) + load8<T>(op.branch.plus, row, col));
@@ -156,12 +156,12 @@ void launch(cudaStream_t stream, const RowMoments& op) {
 }
 
 void launch(cudaStream_t stream, const LayerNorm& op) {
-  specialise(are_regular(op.y.dtype, op.y, op.unit) && are_regular(DType::f32, op.x, op.gain, op.bias), op.y.dtype,
+  specialise(are_regular(op.y.dtype, op.y, op.x_hat) && are_regular(DType::f32, op.x, op.gain, op.bias), op.y.dtype,
              [&](auto type) { by_rows(layer_norm<decltype(type)>, stream, op.x.rows, op); });
 }
 
 void launch(cudaStream_t stream, const LayerNormSums& op) {
-  specialise(are_regular(op.dy.dtype, op.dy, op.unit) && are_regular(DType::f32, op.gain), op.dy.dtype,
+  specialise(are_regular(op.dy.dtype, op.dy, op.x_hat) && are_regular(DType::f32, op.gain), op.dy.dtype,
              [&](auto type) { by_rows(layer_norm_sums<decltype(type)>, stream, op.dy.rows, op); });
 }
 
@@ -171,8 +171,8 @@ Tensor shape_of_terms(const LayerNormBackward& op) {
 
 void launch(cudaStream_t stream, const LayerNormBackward& op, const Tensor& terms) {
   const Teams teams(op.dy);
-  const bool regular =
-      are_regular(op.dy.dtype, op.dy, op.unit, op.branch.to, op.branch.plus) && are_regular(DType::f32, op.dx, op.gain);
+  const bool regular = are_regular(op.dy.dtype, op.dy, op.x_hat, op.branch.to, op.branch.plus) &&
+                       are_regular(DType::f32, op.dx, op.gain);
   specialise(regular, op.dy.dtype, [&](auto type) {
     start(layer_norm_backward<decltype(type)>, stream, Index{teams.strips} * teams.blocks,
           static_cast<int>(teams.count * teams.warps) * kWarp, {op, terms, teams});

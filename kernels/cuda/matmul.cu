@@ -38,7 +38,7 @@ __device__ void put(Tile& tile, const Patch& patch, bool transpose) {
 }
 
 // The tile of a b whose corner is at (top, left).
-__device__ Patch product(const Tensor& a, bool transpose_a, const Tensor& b, bool transpose_b, Index top, Index left) {
+__device__ Patch multiply(const Tensor& a, bool transpose_a, const Tensor& b, bool transpose_b, Index top, Index left) {
   const Index depth = transpose_a ? a.rows : a.cols;
   Patch out{};
   for (Index first = 0; first < depth; first += kTile) {
@@ -73,7 +73,7 @@ __global__ void __launch_bounds__(kTileThreads) matmul(const Batch op) {
   const Index top = Index{blockIdx.x / op.across % op.down} * kTile;
   const Index left = Index{blockIdx.x % op.across} * kTile;
   const Tensor out = own(op.out);
-  const Patch sums = product(own(op.a), op.transpose_a, own(op.b), op.transpose_b, top, left);
+  const Patch sums = multiply(own(op.a), op.transpose_a, own(op.b), op.transpose_b, top, left);
   const Patch before = op.accumulate ? load_patch(out, top, left) : Patch{};
   const Quad bias = load(op.bias, 0, left + patch_col());
 #pragma unroll

@@ -140,16 +140,16 @@ __device__ inline Octet dropout_factors(const Dropout& dropout, std::uint64_t fi
 // Applies both of a copy's dropouts to an octet of `op.from`.
 __device__ inline Octet dropped(const Copy& op, Index row, Index col, Octet values) {
   if (!op.dropout.active() && !op.drop_path.active()) return values;
-  const Window& window = op.window;
-  const auto tokens = static_cast<unsigned>(window.tokens.size());
-  const std::uint64_t sample = window.first_sample + static_cast<unsigned>(row) / tokens;
+  const GlobalOffset& offset = op.offset;
+  const auto tokens = static_cast<unsigned>(offset.tokens.size());
+  const std::uint64_t sample = offset.first_sample + static_cast<unsigned>(row) / tokens;
   if (op.drop_path.active()) {
     const Draws draws = draws_of(op.drop_path, sample / 8);
     values = values * factor_of(op.drop_path, (sample % 8 < 4 ? draws.low : draws.high) >> 16 * (sample % 4));
   }
   if (!op.dropout.active()) return values;
-  const std::uint64_t token = sample * window.all_tokens + window.tokens.begin + static_cast<unsigned>(row) % tokens;
-  return values * dropout_factors(op.dropout, token * window.all_features + window.first_feature + col);
+  const std::uint64_t token = sample * offset.all_tokens + offset.tokens.begin + static_cast<unsigned>(row) % tokens;
+  return values * dropout_factors(op.dropout, token * offset.all_features + offset.first_feature + col);
 }
 
 }  // namespace vit::cuda

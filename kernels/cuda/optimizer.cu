@@ -8,7 +8,7 @@ constexpr Index kBlockElements = Index{16} * kBlock;
 
 // Double precision is slow on most GPUs, so one thread works these out for its block.
 __shared__ float factor;
-__shared__ float pace;  // of the average
+__shared__ float pace;  // of the EMA
 __shared__ AdamRates rates;
 
 // Replaces the weights by rule(column, weights, clipped gradients).
@@ -16,7 +16,7 @@ template <class Rule>
 __device__ void apply(const Update& op, const Rule& rule) {
   if (threadIdx.x == 0) {
     factor = gradient_factor(op);
-    pace = average_rate(op);
+    pace = ema_rate(op);
   }
   __syncthreads();
   const Index first = blockIdx.x * kBlockElements;
@@ -25,8 +25,8 @@ __device__ void apply(const Update& op, const Rule& rule) {
       const Quad updated = rule(col, load(op.weight, 0, col), load(op.grad, 0, col) * factor);
       store(op.weight, 0, col, updated);
       store(op.rounded, 0, col, updated);
-      const Quad old = load(op.average, 0, col);
-      store(op.average, 0, col, each([&](int i) { return old[i] + (updated[i] - old[i]) * pace; }));
+      const Quad old = load(op.ema, 0, col);
+      store(op.ema, 0, col, each([&](int i) { return old[i] + (updated[i] - old[i]) * pace; }));
     }
     store(op.grad, 0, col, {});
   }

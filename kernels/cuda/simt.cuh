@@ -172,15 +172,21 @@ __device__ inline float max_across(float value) {
   return across<lanes>(value, [](float a, float b) { return fmaxf(a, b); });
 }
 
-// `parts` is shared memory.
-__device__ inline double sum_over_block(double value, std::array<double, kWarps>& parts) {
-  value = sum_across(value);
+// Combines the values of a whole block, through `parts`, which is shared memory.
+template <class T, class Combine>
+__device__ inline T over_block(T value, std::array<double, kWarps>& parts, const Combine& combine) {
+  value = across(value, combine);
   if (lane() == 0) parts[warp()] = value;
   __syncthreads();
-  double total = 0;
-  for (const double part : parts) total += part;
+  auto all = static_cast<T>(parts[0]);
+  for (unsigned i = 1; i < blockDim.x / kWarp; ++i) all = combine(all, static_cast<T>(parts[i]));
   __syncthreads();
-  return total;
+  return all;
+}
+
+template <class T>
+__device__ inline T sum_over_block(T value, std::array<double, kWarps>& parts) {
+  return over_block(value, parts, [](T a, T b) { return a + b; });
 }
 
 }  // namespace vit::cuda

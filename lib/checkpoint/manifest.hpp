@@ -6,8 +6,8 @@
 #include <vector>
 
 #include "kernels/range.hpp"
-#include "lib/io/checksum.hpp"
-#include "lib/io/error.hpp"
+#include "lib/base/checksum.hpp"
+#include "lib/base/error.hpp"
 
 namespace vit {
 

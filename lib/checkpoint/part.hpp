@@ -6,8 +6,8 @@
 #include <string>
 #include <vector>
 
+#include "lib/base/file.hpp"
 #include "lib/checkpoint/manifest.hpp"
-#include "lib/io/file.hpp"
 
 namespace vit {
 

@@ -8,10 +8,10 @@
 #include <filesystem>
 #include <nlohmann/json.hpp>
 
-#include "lib/io/error.hpp"
-#include "lib/io/json.hpp"
-#include "lib/io/text.hpp"
-#include "lib/io/units.hpp"
+#include "lib/base/error.hpp"
+#include "lib/base/json.hpp"
+#include "lib/base/text.hpp"
+#include "lib/base/units.hpp"
 
 namespace vit {
 namespace {
@@ -33,7 +33,7 @@ Index width_of(const std::string& dtype) {
 
 float from_bf16(std::uint32_t bits) { return std::bit_cast<float>(bits << 16U); }
 
-// The product moves the exponent to f32's bias, and is right for subnormal numbers too.
+// The matmul moves the exponent to f32's bias, and is right for subnormal numbers too.
 float from_f16(std::uint32_t bits) {
   const std::uint32_t moved = (bits & 0x8000U) << 16U | (bits & 0x7FFFU) << 13U;
   const bool finite = (bits & 0x7C00U) != 0x7C00U;

@@ -8,7 +8,7 @@
 #include <string>
 #include <vector>
 
-#include "lib/io/file.hpp"
+#include "lib/base/file.hpp"
 
 namespace vit {
 

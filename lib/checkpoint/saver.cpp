@@ -19,15 +19,15 @@ bool ready(const std::future<T>& future) {
 
 }  // namespace
 
-Saver::Saver(const Config& config, const World& world, Backend& backend, Manifest plan, std::vector<Tensor> share,
+Saver::Saver(const Config& config, const World& world, Backend& backend, Manifest plan, std::vector<Tensor> tensors,
              std::function<void()> before_commit)
     : config_(config),
       world_(world),
       backend_(backend),
-      shelf_(config.output.dir),
+      directory_(config.output.dir),
       manifest_(std::move(plan)),
       config_text_(config.to_yaml()),
-      share_(std::move(share)),
+      tensors_(std::move(tensors)),
       before_commit_(std::move(before_commit)) {
   manifest_.config = checksum(config_text_);
 }
@@ -53,7 +53,7 @@ void Saver::save(const Progress& progress, Pace pace) {
 
 // What the buffer cannot hold is written first, through it, and the thread gets the rest.
 void Saver::write(Index most_buffered) {
-  const std::string folder = shelf_.partial_path(manifest_.progress.step);
+  const std::string folder = directory_.partial_path(manifest_.progress.step);
   std::filesystem::create_directory(folder);
   PartWriter part(part_path(folder, world_.rank()));
   const Index values = manifest_.parts[world_.rank()].values;
@@ -71,11 +71,11 @@ void Saver::write(Index most_buffered) {
   });
 }
 
-// Fills the buffer with these values of the share.
+// Fills the buffer with these values of this rank's part.
 void Saver::download(Range values) {
   buffer_.resize(values.size());
   Range place;
-  for (const Tensor& tensor : share_) {
+  for (const Tensor& tensor : tensors_) {
     place = {place.end, place.end + tensor.cols};
     const Range wanted = place.overlap(values);
     if (!wanted.empty())
@@ -102,7 +102,7 @@ void Saver::commit() {
   std::vector<Index> checksums(world_.size(), std::numeric_limits<Index>::min());
   const auto failure = [this](const std::exception& error) {
     std::error_code ignored;
-    if (world_.rank() == 0) std::filesystem::remove_all(shelf_.partial_path(manifest_.progress.step), ignored);
+    if (world_.rank() == 0) std::filesystem::remove_all(directory_.partial_path(manifest_.progress.step), ignored);
     return fmt::format("{}. The checkpoint of step {} was not saved, and earlier ones are unharmed", error.what(),
                        manifest_.progress.step);
   };
@@ -117,7 +117,7 @@ void Saver::commit() {
   committing_ = std::async(std::launch::async, [this, failure] {
     try {
       before_commit_();
-      shelf_.commit(manifest_, config_text_, config_.checkpoint.keep);
+      directory_.commit(manifest_, config_text_, config_.checkpoint.keep);
     } catch (const std::runtime_error& error) {
       throw std::runtime_error(failure(error));
     }

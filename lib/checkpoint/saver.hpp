@@ -3,22 +3,23 @@
 #include <functional>
 #include <future>
 
-#include "lib/checkpoint/shelf.hpp"
+#include "lib/checkpoint/directory.hpp"
 #include "lib/comm/world.hpp"
+#include "lib/config/config.hpp"
 #include "lib/parallel/parameters.hpp"
 
 namespace vit {
 
-// Writes checkpoints while training goes on. Each rank copies its share into a buffer, and a thread writes that to the
-// rank's part. Once the ranks find that all have done so, another thread on rank 0 commits the checkpoint.
+// Writes checkpoints while training goes on. Each rank copies its part of the state into a buffer, and a thread writes
+// that to the rank's part. Once the ranks find that all have done so, another thread on rank 0 commits the checkpoint.
 // All ranks make the same calls, between steps. If a part cannot be written, all throw RunError.
 class Saver {
  public:
   enum class Pace : std::uint8_t { overlapped, at_once };
 
-  // `plan` has all but the progress and the checksums of the config and the parts. `share` is this rank's part of it.
-  // `before_commit` runs on rank 0's thread.
-  Saver(const Config& config, const World& world, Backend& backend, Manifest plan, std::vector<Tensor> share,
+  // `plan` has all but the progress and the checksums of the config and the parts. `tensors` are those that this rank
+  // writes. `before_commit` runs on rank 0's thread.
+  Saver(const Config& config, const World& world, Backend& backend, Manifest plan, std::vector<Tensor> tensors,
         std::function<void()> before_commit);
 
   // The most host memory that a rank's saver takes.
@@ -41,10 +42,10 @@ class Saver {
   const Config& config_;
   const World& world_;
   Backend& backend_;
-  Shelf shelf_;
+  CheckpointDirectory directory_;
   Manifest manifest_;
   std::string config_text_;
-  std::vector<Tensor> share_;
+  std::vector<Tensor> tensors_;
   std::function<void()> before_commit_;
   std::vector<float> buffer_;
   std::future<Checksum> writing_;  // these two come last, so that they are waited for before the rest is destroyed

@@ -7,8 +7,7 @@
 namespace vit {
 
 const char* Collective::name() const {
-  return std::array{"all_reduce", "all_gather", "reduce_scatter", "broadcast", "reduce"}.at(
-      static_cast<std::size_t>(kind));
+  return std::array{"all_reduce", "all_gather", "reduce_scatter"}.at(static_cast<std::size_t>(kind));
 }
 
 void Pending::wait() {
@@ -27,14 +26,14 @@ Pending Group::start(const Collective& collective) {
   if (size_ == 1 || collective.data.size() == 0) return {};
   bytes_sent_ += sent_bytes(collective, size_, index_);
   if (transport_ == nullptr) return {};
-  const Call call = ledger_ ? ledger_->note_collective(collective.name()) : Call{};
+  const Call call = log_ ? log_->note_collective(collective.name()) : Call{};
   return {*transport_, transport_->start(collective), call};
 }
 
 Pending Group::start(std::span<const Message> messages) {
   Call call;
   for (const Message& message : messages) {
-    if (ledger_) call = ledger_->note_message(message.peer);
+    if (log_) call = log_->note_message(message.peer);
     if (message.direction == Message::Direction::send) bytes_sent_ += message.data.bytes();
   }
   return transport_ != nullptr ? Pending(*transport_, transport_->start(messages), call) : Pending();

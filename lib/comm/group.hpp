@@ -5,36 +5,31 @@
 #include <span>
 
 #include "kernels/tensor.hpp"
-#include "lib/comm/ledger.hpp"
+#include "lib/comm/collective_log.hpp"
 
 namespace vit {
 
 // Every collective works in place, on a dense tensor that has the same shape on all members. Sums of 16-bit floats
 // are added in f32 and rounded whenever they travel. An all_reduce leaves the same bits on every member.
 struct Collective {
-  enum class Kind : std::uint8_t { all_reduce, all_gather, reduce_scatter, broadcast, reduce };
+  enum class Kind : std::uint8_t { all_reduce, all_gather, reduce_scatter };
 
   Kind kind;
   Tensor data;
   Index unit = 1;  // all_gather and reduce_scatter: members have shares of the rows, in units of this many
-  int root = 0;    // broadcast and reduce
 
   Range piece(int members, int member) const {
-    if (kind == Kind::broadcast || kind == Kind::reduce)
-      return {member > root ? data.rows : 0, member < root ? 0 : data.rows};
     return Range{0, unit > 0 ? data.rows / unit : 0}.share(members, member).scaled(unit);
   }
 
-  bool sums() const { return kind != Kind::all_gather && kind != Kind::broadcast; }
-  bool gathers() const { return kind != Kind::reduce_scatter && kind != Kind::reduce; }
+  bool sums() const { return kind != Kind::all_gather; }
+  bool gathers() const { return kind != Kind::reduce_scatter; }
   const char* name() const;
 };
 
 inline Collective all_reduce(Tensor data) { return {Collective::Kind::all_reduce, data}; }
 inline Collective all_gather(Tensor data, Index unit) { return {Collective::Kind::all_gather, data, unit}; }
 inline Collective reduce_scatter(Tensor data, Index unit) { return {Collective::Kind::reduce_scatter, data, unit}; }
-inline Collective broadcast(Tensor data, int root) { return {Collective::Kind::broadcast, data, 1, root}; }
-inline Collective reduce(Tensor data, int root) { return {Collective::Kind::reduce, data, 1, root}; }
 
 // One side of a message between two members. Messages between a pair match in order.
 struct Message {
@@ -83,9 +78,9 @@ class [[nodiscard]] Pending {
 // Any number may be under way, and each member may wait for them in an order of its own.
 class Group {
  public:
-  // Without a transport it only counts, which serves a group of one and a rehearsal.
-  Group(int size, int index, Transport* transport, std::unique_ptr<Ledger> ledger = nullptr)
-      : size_(size), index_(index), transport_(transport), ledger_(std::move(ledger)) {}
+  // Without a transport it only counts, which serves a group of one and a dry run.
+  Group(int size, int index, Transport* transport, std::unique_ptr<CollectiveLog> log = nullptr)
+      : size_(size), index_(index), transport_(transport), log_(std::move(log)) {}
 
   int size() const { return size_; }
   int index() const { return index_; }
@@ -105,7 +100,7 @@ class Group {
   int size_;
   int index_;
   Transport* transport_;
-  std::unique_ptr<Ledger> ledger_;  // lets the watchdog name this group
+  std::unique_ptr<CollectiveLog> log_;  // lets the watchdog name this group
   Index bytes_sent_ = 0;
 };
 

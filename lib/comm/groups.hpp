@@ -22,12 +22,12 @@ class Groups {
     const Axes key = place_.mesh().canonical(axes);
     if (const auto found = groups_.find(key); found != groups_.end()) return found->second;
     Transport* transport = nullptr;
-    std::unique_ptr<Ledger> ledger;
+    std::unique_ptr<CollectiveLog> log;
     if (connect_ && !key.empty()) {
       transport = transports_.emplace_back(connect_(place_.members(key))).get();
-      ledger = std::make_unique<Ledger>(place_.mesh().name(key), place_.members(key));
+      log = std::make_unique<CollectiveLog>(place_.mesh().name(key), place_.members(key));
     }
-    return groups_.try_emplace(key, place_.mesh().size(key), place_.index(key), transport, std::move(ledger))
+    return groups_.try_emplace(key, place_.mesh().size(key), place_.index(key), transport, std::move(log))
         .first->second;
   }
 

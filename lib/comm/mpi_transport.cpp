@@ -3,6 +3,7 @@
 #include <pthread.h>
 
 #include <array>
+#include <chrono>
 #include <condition_variable>
 #include <deque>
 #include <functional>
@@ -20,7 +21,9 @@
 namespace vit {
 namespace {
 
-// Of a group. While one chunk waits for its slowest member, the others keep the link busy. With many more, an early
+using Clock = std::chrono::steady_clock;
+
+// For each group. While one chunk waits for its slowest member, the others keep the link busy. With many more, an early
 // collective's second round would queue behind the first rounds of all later ones.
 constexpr Index kChunksAtOnce = 3;
 
@@ -45,6 +48,13 @@ bool allows_second_thread() {
   int level = MPI_THREAD_SINGLE;
   MPI_Query_thread(&level);
   return level == MPI_THREAD_MULTIPLE;
+}
+
+// While a rank waits for the network, its core may be needed by another rank or by the kernel's network stack.
+// Sleeping for a fraction of the time already waited lengthens a wait by no more than that fraction.
+void nap(Clock::duration waited) {
+  using namespace std::chrono_literals;
+  if (waited > 200us) std::this_thread::sleep_for(std::min<Clock::duration>(waited / 4, 1ms));
 }
 
 class MpiTransport final : public Transport {
@@ -100,7 +110,7 @@ class MpiTransport final : public Transport {
         [](Exchange& exchange) { return have_ended(exchange.receives) && have_ended(exchange.sends); });
     flights_.remove_if([this](Flight& flight) { return !move_on(flight); });
     while (!queue_.empty() && std::ssize(flights_) < kChunksAtOnce) {
-      if (!move_on(take_off())) flights_.pop_back();
+      if (!move_on(start_chunk())) flights_.pop_back();
     }
   }
 
@@ -138,10 +148,14 @@ class MpiTransport final : public Transport {
   }
 
   // Other ranks may need this one's next round, in any group, before they can get to what this one waits for.
-  static void advance_while(const auto& is_under_way) {
+  void advance_while(const auto& is_under_way) const {
     const std::scoped_lock lock(mpi_mutex());
-    for (Vigil vigil; is_under_way(); vigil.tick()) {
+    Clock::time_point progressed = Clock::now();
+    for (WaitTimer timer; is_under_way(); timer.tick()) {
+      const Index before = rounds_;
       for (MpiTransport* transport : all_) transport->advance();
+      if (rounds_ != before) progressed = Clock::now();
+      if (spans_hosts_ && is_under_way()) nap(Clock::now() - progressed);
     }
   }
 
@@ -160,7 +174,7 @@ class MpiTransport final : public Transport {
     return static_cast<int>(tickets_++ % std::numeric_limits<int>::max());
   }
 
-  Flight& take_off() {
+  Flight& start_chunk() {
     Queued& next = queue_.front();
     Flight& flight = flights_.emplace_back();
     flight.ticket = next.ticket;
@@ -181,6 +195,7 @@ class MpiTransport final : public Transport {
         spare_buffers_.push_back(std::move(flight.buffer));
         return false;
       }
+      ++rounds_;
       for (const Message& message : messages_) post(message, flight.tag, flight.requests);
     }
     return true;
@@ -200,7 +215,8 @@ class MpiTransport final : public Transport {
     });
   }
 
-  // Of this process.
+  // These are shared by all of the process's groups.
+  inline static Index rounds_ = 0;  // that have been started
   inline static std::vector<MpiTransport*> all_;
   inline static std::vector<std::vector<std::byte>> spare_buffers_;
 
@@ -243,7 +259,7 @@ std::recursive_mutex& mpi_mutex() {
 }
 
 void wait_for(std::span<MPI_Request> requests) {
-  for (Vigil vigil;; vigil.tick()) {
+  for (WaitTimer timer;; timer.tick()) {
     int done = 0;
     MPI_Testall(mpi_count(std::ssize(requests)), requests.data(), &done, MPI_STATUSES_IGNORE);
     if (done != 0) return;

@@ -40,9 +40,7 @@ int team_size(int members) {
 
 int count_levels(int members) { return members == 1 ? 0 : 1 + count_levels(members / team_size(members)); }
 
-Index longest_piece(const Collective& collective, int members) {
-  return piece_of(collective, members, collective.root).size();
-}
+Index longest_piece(const Collective& collective, int members) { return piece_of(collective, members, 0).size(); }
 
 Index sent_bytes(const Collective& collective, int members, int member) {
   const Index element = size_of(collective.data.dtype);

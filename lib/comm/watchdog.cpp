@@ -10,9 +10,9 @@
 #include <map>
 #include <thread>
 
-#include "lib/comm/ledger.hpp"
+#include "lib/base/text.hpp"
+#include "lib/comm/collective_log.hpp"
 #include "lib/comm/mpi_transport.hpp"
-#include "lib/io/text.hpp"
 
 namespace vit {
 namespace {
@@ -28,8 +28,8 @@ bool has_mpi() {
   return started != 0;
 }
 
-// A rank that wants to end the job first calls the roll. Ranks that are waiting answer with their ledgers, and the
-// lowest caller speaks for all.
+// A rank that wants to end the job first calls the roll. Ranks that are waiting answer with their collective logs, and
+// the lowest caller speaks for all.
 class RollCall {
  public:
   const std::map<int, std::string>& answers() const { return answers_; }
@@ -37,7 +37,7 @@ class RollCall {
   void listen() {
     while (const auto call = receive(kRollCallTag)) {
       lowest_caller_ = std::min(lowest_caller_.value_or(call->first), call->first);
-      send(call->first, kAnswerTag, Ledger::answer(call->first));
+      send(call->first, kAnswerTag, CollectiveLog::answer(call->first));
     }
     while (const auto answer = receive(kAnswerTag)) answers_.insert(*answer);
   }
@@ -109,14 +109,14 @@ std::optional<double> wait_limit;
 
 void set_wait_limit(std::optional<double> seconds) { wait_limit = seconds; }
 
-void Vigil::poll() {
+void WaitTimer::poll() {
   const std::scoped_lock lock(mpi_mutex());
   int arrived = 0;
   if (has_mpi()) MPI_Iprobe(MPI_ANY_SOURCE, kRollCallTag, MPI_COMM_WORLD, &arrived, MPI_STATUS_IGNORE);
   tick();
 }
 
-void Vigil::tick() {
+void WaitTimer::tick() {
   const Clock::time_point now = Clock::now();
   if (now - looked_ < kLookEvery || !has_mpi()) return;
   // A long gap means that this process was suspended, most likely with the rest of the job.
@@ -126,7 +126,7 @@ void Vigil::tick() {
   if (!wait_limit || seconds_ < *wait_limit) return;
   speak_and_end(2s, [](int rank, int ranks) {
     return fmt::format("the job hangs. This rank has waited {:g} s, which is parallel.timeout_seconds, for {}",
-                       *wait_limit, Ledger::explain_hang(rank, ranks, roll_call().answers()));
+                       *wait_limit, CollectiveLog::explain_hang(rank, ranks, roll_call().answers()));
   });
 }
 

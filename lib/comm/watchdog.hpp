@@ -12,10 +12,10 @@ void set_wait_limit(std::optional<double> seconds);
 
 // One wait, on the thread that calls MPI:
 //
-//   for (Vigil vigil; busy();) vigil.poll();
+//   for (WaitTimer timer; busy();) timer.poll();
 //
 // Neither function returns once the wait has passed the limit. Both do nothing in a process without MPI.
-class Vigil {
+class WaitTimer {
  public:
   void poll();  // lets MPI progress too
   void tick();  // for a loop that calls MPI itself

@@ -4,10 +4,10 @@
 #include <cstdlib>
 #include <numeric>
 
-#include "lib/comm/launcher.hpp"
+#include "lib/base/error.hpp"
 #include "lib/comm/mpi_transport.hpp"
 #include "lib/comm/watchdog.hpp"
-#include "lib/io/error.hpp"
+#include "lib/platform/launcher.hpp"
 
 namespace vit {
 namespace {
@@ -37,20 +37,20 @@ void complete(Call call, const Start& start) {
 
 struct World::Communicator {
   MPI_Comm comm;
-  Ledger ledger;
+  CollectiveLog log;
 
-  explicit Communicator(MPI_Comm handle) : comm(handle), ledger("world", first_ranks(rank_count(handle))) {}
+  explicit Communicator(MPI_Comm handle) : comm(handle), log("world", first_ranks(rank_count(handle))) {}
   Communicator(const Communicator&) = delete;
   Communicator& operator=(const Communicator&) = delete;
   ~Communicator() { comm == MPI_COMM_WORLD ? MPI_Finalize() : MPI_Comm_free(&comm); }
 
   void all_reduce(void* values, int count, MPI_Datatype type, MPI_Op op) {
-    complete(ledger.note_collective("all_reduce"),
+    complete(log.note_collective("all_reduce"),
              [&](MPI_Request* request) { MPI_Iallreduce(MPI_IN_PLACE, values, count, type, op, comm, request); });
   }
 
   void broadcast(void* values, int count, MPI_Datatype type, int root) {
-    complete(ledger.note_collective("broadcast"),
+    complete(log.note_collective("broadcast"),
              [&](MPI_Request* request) { MPI_Ibcast(values, count, type, root, comm, request); });
   }
 
@@ -159,7 +159,7 @@ std::vector<std::string> World::gather(const std::string& text) const {
   lengths[rank_] = std::ssize(text);
   max(lengths);
   if (rank_ != 0) {
-    complete(communicator_->ledger.note_message(0), [&](MPI_Request* request) {
+    complete(communicator_->log.note_message(0), [&](MPI_Request* request) {
       MPI_Issend(text.data(), mpi_count(lengths[rank_]), MPI_CHAR, 0, kHostTag, communicator_->comm, request);
     });
     return {};
@@ -167,7 +167,7 @@ std::vector<std::string> World::gather(const std::string& text) const {
   std::vector<std::string> texts{text};
   for (int from = 1; from < size_; ++from) {
     char* first = texts.emplace_back(lengths[from], ' ').data();
-    complete(communicator_->ledger.note_message(from), [&](MPI_Request* request) {
+    complete(communicator_->log.note_message(from), [&](MPI_Request* request) {
       MPI_Irecv(first, mpi_count(lengths[from]), MPI_CHAR, from, kHostTag, communicator_->comm, request);
     });
   }
@@ -177,7 +177,7 @@ std::vector<std::string> World::gather(const std::string& text) const {
 // Synchronous, so that the receiver never has to hold messages that it has not asked for.
 void World::send(int to, std::span<const float> values, Index chunk) const {
   in_chunks(std::ssize(values), chunk, [&](Range range) {
-    complete(communicator_->ledger.note_message(to), [&](MPI_Request* request) {
+    complete(communicator_->log.note_message(to), [&](MPI_Request* request) {
       MPI_Issend(values.data() + range.begin, mpi_count(range.size()), MPI_FLOAT, to, kHostTag, communicator_->comm,
                  request);
     });
@@ -186,7 +186,7 @@ void World::send(int to, std::span<const float> values, Index chunk) const {
 
 void World::receive(int from, std::span<float> values, Index chunk) const {
   in_chunks(std::ssize(values), chunk, [&](Range range) {
-    complete(communicator_->ledger.note_message(from), [&](MPI_Request* request) {
+    complete(communicator_->log.note_message(from), [&](MPI_Request* request) {
       MPI_Irecv(values.data() + range.begin, mpi_count(range.size()), MPI_FLOAT, from, kHostTag, communicator_->comm,
                 request);
     });

@@ -2,16 +2,13 @@
 
 #include <fmt/format.h>
 
-#include <bit>
 #include <filesystem>
 
+#include "lib/base/error.hpp"
+#include "lib/base/text.hpp"
 #include "lib/config/keys.hpp"
-#include "lib/config/model_folder.hpp"
-#include "lib/config/sources.hpp"
 #include "lib/config/suggestions.hpp"
 #include "lib/config/values.hpp"
-#include "lib/io/error.hpp"
-#include "lib/io/text.hpp"
 
 namespace vit {
 namespace {
@@ -46,10 +43,7 @@ void apply(Config& config, const Setting& setting) {
 }
 
 void warn_of_unused(Config& config) {
-  const auto check = [&](bool used, const char* key, const char* cause) {
-    if (used || config.show(key) == Config{}.show(key)) return;
-    config.warnings.push_back(fmt::format("{}, which has no effect when {}", config.quote(key), config.quote(cause)));
-  };
+  const auto check = [&](bool used, const char* key, const char* cause) { warn_unless_used(config, used, key, cause); };
   const bool adamw = config.optimizer.name == OptimizerKind::adamw;
   const bool multistep = config.schedule.name == LrCurve::multistep;
   check(adamw, "optimizer.betas", "optimizer.name");
@@ -57,6 +51,11 @@ void warn_of_unused(Config& config) {
   check(!adamw, "optimizer.momentum", "optimizer.name");
   check(multistep, "schedule.milestones", "schedule.name");
   check(multistep, "schedule.gamma", "schedule.name");
+  const bool decays = config.schedule.name == LrCurve::cosine || config.schedule.name == LrCurve::linear;
+  check(decays, "schedule.decay_steps", "schedule.name");
+  check(decays, "schedule.min_lr", "schedule.name");
+  check(!config.schedule.warmup_steps, "schedule.warmup_epochs", "schedule.warmup_steps");
+  check(!config.train.steps, "train.epochs", "train.steps");
   check(config.parallel.sharding_size > 1, "parallel.sharding_stage", "parallel.sharding_size");
   check(config.parallel.tp_size > 1, "parallel.sequence_parallel", "parallel.tp_size");
   check(config.parallel.sep_size > 1, "parallel.sep_mode", "parallel.sep_size");
@@ -128,41 +127,30 @@ void fill_in(Config& config, const std::vector<Setting>& settings) {
   }
 }
 
-void follow_model_folder(Config& config, const std::string& folder) {
-  const ModelFolder found = read_model_folder(folder);
-  fill_in(config, found.settings);
-  if (std::ssize(found.label_names) == config.model.num_labels) config.label_names = found.label_names;
-  config.warnings.insert(config.warnings.end(), found.warnings.begin(), found.warnings.end());
+void require_at_most(const Config& config, Index small, const char* small_key, Index large, const char* large_key) {
+  if (small > large)
+    throw InputError(fmt::format("{}, which is too large when {}", config.quote(small_key), config.quote(large_key)));
 }
 
-void check_model(Config& config) {
-  if (config.model.init_from && !config.origins.contains("data.mean") && !config.origins.contains("data.std")) {
-    config.warnings.push_back(fmt::format("{} has no {}, so pixels run from 0 to 1; data.mean and data.std change that",
-                                          *config.model.init_from, kPreprocessorFile));
-  }
-  const auto at_most = [&](Index small, const char* small_key, Index large, const char* large_key) {
-    if (small > large)
-      throw InputError(fmt::format("{}, which is too large when {}", config.quote(small_key), config.quote(large_key)));
-  };
-  const ModelConfig& model = config.model;
-  at_most(model.patch_size, "model.patch_size", model.image_size, "model.image_size");
-  at_most(model.num_attention_heads, "model.num_attention_heads", model.hidden_size, "model.hidden_size");
-  if (std::ssize(model.stem_channels) > std::countr_zero(static_cast<std::uint64_t>(model.patch_size))) {
-    throw InputError(fmt::format("{}, and each of those layers must be able to halve a patch, but {}",
-                                 config.quote("model.stem_channels"), config.quote("model.patch_size")));
-  }
+void check_schedule(const Config& config) {
+  const ScheduleConfig& schedule = config.schedule;
+  if (schedule.name != LrCurve::cosine && schedule.name != LrCurve::linear) return;
+  if (schedule.min_lr > config.optimizer.lr)
+    throw InputError(
+        fmt::format("{}, which is too large when {}", config.quote("schedule.min_lr"), config.quote("optimizer.lr")));
+  if (schedule.warmup_steps && schedule.decay_steps)
+    require_at_most(config, *schedule.warmup_steps + 1, "schedule.warmup_steps", *schedule.decay_steps,
+                    "schedule.decay_steps");
 }
 
-Config load_config(const std::optional<std::string>& file, const std::vector<std::string>& overrides) {
-  Config config = given_config(file, overrides);
-  if (config.model.init_from) {
-    config.model.init_from = model_in(*config.model.init_from);
-    follow_model_folder(config, *config.model.init_from);
-  }
-  check_model(config);
+void warn_unless_used(Config& config, bool used, const char* key, const char* cause) {
+  if (used || config.show(key) == Config{}.show(key)) return;
+  config.warnings.push_back(fmt::format("{}, which has no effect when {}", config.quote(key), config.quote(cause)));
+}
+
+void warn_of_doubtful_keys(Config& config) {
   warn_of_unused(config);
   warn_of_paths(config);
-  return config;
 }
 
 }  // namespace vit

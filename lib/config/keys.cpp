@@ -1,6 +1,6 @@
 #include "lib/config/keys.hpp"
 
-#include "lib/config/schema.hpp"
+#include "lib/config/make_key.hpp"
 #include "lib/mesh/conv_strategies.hpp"
 
 namespace vit {
@@ -8,19 +8,9 @@ namespace {
 
 using namespace values;
 
-// These bounds are far above real use, and keep products of sizes within 64 bits.
-constexpr Whole kSize{1, Index{1} << 20U};
 constexpr Whole kPixels{1, 4096};
 constexpr Whole kCount{1};
-constexpr Real kPositive{.least = 0, .excludes_least = true};
 constexpr Real kNotNegative{.least = 0};
-constexpr Real kFraction{.least = 0, .most = 1, .excludes_most = true};
-
-template <class Field, class Type>
-Key make_key(const char* name, Field field, const Type& type) {
-  return {name, [=](Config& config, const Setting& setting) { field(config) = type.parse(setting); },
-          [=](const Config& config) { return type.show(field(config)); }, schema(type)};
-}
 
 // A key is named as its field is.
 #define KEY(field, ...) \
@@ -43,10 +33,8 @@ Choice<std::string> mode_choice() {
   return choice;
 }
 
-}  // namespace
-
-const std::vector<Key>& config_keys() {
-  static const std::vector<Key> keys{
+std::vector<Key>& all_keys() {
+  static std::vector<Key> keys{
       KEY(seed, Whole{0, std::numeric_limits<Index>::max()}),
       KEY(device, Choice<Device>{{{"auto", Device::automatic}, {"cpu", Device::cpu}, {"cuda", Device::cuda}}}),
       KEY(precision, Choice<Precision>{{{"fp32", Precision::fp32},
@@ -54,6 +42,7 @@ const std::vector<Key>& config_keys() {
                                         {"bf16", Precision::bf16},
                                         {"fp16", Precision::fp16}}}),
 
+      KEY(model.type, Choice<std::string>{{{"vit", "vit"}}}),  // until the registry of models gives its list
       KEY(model.image_size, kPixels),
       KEY(model.patch_size, kPixels),
       KEY(model.hidden_size, kSize),
@@ -61,13 +50,19 @@ const std::vector<Key>& config_keys() {
       KEY(model.num_attention_heads, kSize),
       KEY(model.intermediate_size, kSize),
       KEY(model.num_labels, kSize),
-      KEY(model.hidden_act, Choice<GeluForm>{{{"gelu", GeluForm::erf}, {"gelu_pytorch_tanh", GeluForm::tanh}}}),
+      KEY(model.hidden_act, Choice<Activation>{{{"gelu", Activation::gelu},
+                                                {"gelu_pytorch_tanh", Activation::gelu_tanh},
+                                                {"gelu_new", Activation::gelu_tanh},
+                                                {"silu", Activation::silu}}}),
       KEY(model.layer_norm_eps, kPositive),
       KEY(model.initializer_range, kNotNegative),
       KEY(model.hidden_dropout_prob, kFraction),
       KEY(model.attention_probs_dropout_prob, kFraction),
       KEY(model.stem_channels, List<Whole>{kSize}),
       KEY(model.drop_path_rate, kFraction),
+      KEY(model.vocab_size, Optional<Whole>{{1, Index{1} << 24U}}),
+      KEY(model.max_position_embeddings, Whole{1, Index{1} << 24U}),
+      KEY(model.tie_word_embeddings, Optional<Flag>{}),
       KEY(model.init_from, Optional<Path>{}),
 
       KEY(parallel.tp_mode, mode_choice()),
@@ -121,10 +116,14 @@ const std::vector<Key>& config_keys() {
       KEY(data.erase_prob, Real{0, 1}),
       KEY(data.mixup_alpha, kPositive),
       KEY(data.cutmix_alpha, kPositive),
+      KEY(data.sequence_length, Optional<Whole>{kSize}),
+      KEY(data.val_fraction, Real{0, 1, true, true}),
 
       KEY(train.batch_size, kSize),
       KEY(train.epochs, kSize),
+      KEY(train.steps, Optional<Whole>{kCount}),
       KEY(train.max_steps, Optional<Whole>{kCount}),
+      KEY(train.eval_every_steps, Optional<Whole>{kCount}),
       KEY(train.grad_clip, Optional<Real>{kPositive}),
       KEY(train.label_smoothing, Real{0, 1}),
       KEY(train.weight_average, Optional<Real>{kFraction}),
@@ -136,12 +135,16 @@ const std::vector<Key>& config_keys() {
       KEY(optimizer.momentum, kNotNegative),
       KEY(optimizer.weight_decay, kNotNegative),
 
-      KEY(schedule.name,
-          Choice<LrCurve>{
-              {{"constant", LrCurve::constant}, {"multistep", LrCurve::multistep}, {"cosine", LrCurve::cosine}}}),
+      KEY(schedule.name, Choice<LrCurve>{{{"constant", LrCurve::constant},
+                                          {"multistep", LrCurve::multistep},
+                                          {"cosine", LrCurve::cosine},
+                                          {"linear", LrCurve::linear}}}),
       KEY(schedule.milestones, List<Whole>{Whole{0}}),
       KEY(schedule.gamma, kNotNegative),
       KEY(schedule.warmup_epochs, Real{0, 1 << 20}),
+      KEY(schedule.warmup_steps, Optional<Whole>{{0}}),
+      KEY(schedule.decay_steps, Optional<Whole>{kCount}),
+      KEY(schedule.min_lr, kNotNegative),
 
       KEY(checkpoint.every_steps, Optional<Whole>{kCount}),
       KEY(checkpoint.every_minutes, Optional<Real>{kPositive}),
@@ -154,6 +157,17 @@ const std::vector<Key>& config_keys() {
       KEY(output.dir, Path{}),
   };
   return keys;
+}
+
+}  // namespace
+
+const std::vector<Key>& config_keys() { return all_keys(); }
+
+void add_models(const std::vector<std::string>& types, const std::vector<Key>& keys) {
+  Choice<std::string> choice;
+  for (const std::string& type : types) choice.names.emplace_back(type, type);
+  *std::ranges::find(all_keys(), "model.type", &Key::name) = KEY(model.type, choice);
+  all_keys().insert(std::ranges::find(all_keys(), "model.init_from", &Key::name), keys.begin(), keys.end());
 }
 
 const Key* find_key(const std::string& name) {

@@ -5,7 +5,7 @@
 
 #include <cmath>
 
-#include "lib/io/error.hpp"
+#include "lib/base/error.hpp"
 
 namespace vit {
 namespace {
@@ -62,23 +62,24 @@ std::vector<int> tensor_grid(const Config& config, const Mode& mode) {
 int data_parallel_size(const Config& config, std::optional<int> ranks) {
   const ParallelConfig& parallel = config.parallel;
   double product = 1;
-  std::vector<std::string> degrees;
+  std::vector<std::string> factors;
   for (const auto& [key, size] : {std::pair{"parallel.tp_size", parallel.tp_size},
                                   {"parallel.pp_size", parallel.pp_size},
                                   {"parallel.sharding_size", parallel.sharding_size},
                                   {"parallel.sep_size", parallel.sep_size},
                                   {"parallel.dp_size", parallel.dp_size.value_or(1)}}) {
     product *= static_cast<double>(size);
-    if (size > 1 || config.origins.contains(key)) degrees.push_back(config.quote(key));
+    if (size > 1 || config.origins.contains(key)) factors.push_back(config.quote(key));
   }
-  const std::string degrees_text = fmt::format("the degrees multiply to {:.0f}: {}", product, fmt::join(degrees, ", "));
+  const std::string sizes_text =
+      fmt::format("the parallel sizes multiply to {:.0f}: {}", product, fmt::join(factors, ", "));
   if (product > kMostRanks)
-    throw InputError(fmt::format("a job has at most {:.0f} ranks, but {}", kMostRanks, degrees_text));
+    throw InputError(fmt::format("a job has at most {:.0f} ranks, but {}", kMostRanks, sizes_text));
   const auto needed = static_cast<int>(product);
   const int given = ranks.value_or(needed);
   if (parallel.dp_size ? given != needed : given % needed != 0) {
     throw InputError(fmt::format("the job has {} {}, but {}. Use {}{}, as in mpirun -np {}", given,
-                                 given == 1 ? "rank" : "ranks", degrees_text, parallel.dp_size ? "" : "a multiple of ",
+                                 given == 1 ? "rank" : "ranks", sizes_text, parallel.dp_size ? "" : "a multiple of ",
                                  needed, needed));
   }
   return static_cast<int>(parallel.dp_size.value_or(given / needed));

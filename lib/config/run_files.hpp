@@ -1,6 +1,8 @@
 // What a run leaves in output.dir, for those who write it and those who read it.
 #pragma once
 
+#include <array>
+
 namespace vit {
 
 inline constexpr const char* kConfigFile = "config.yaml";  // each checkpoint has one too
@@ -9,5 +11,13 @@ inline constexpr const char* kRanksFile = "ranks.json";
 inline constexpr const char* kConfusionFile = "confusion.json";
 inline constexpr const char* kTraceFile = "trace.json";
 inline constexpr const char* kModelFolder = "model";
+
+// In a model's folder.
+inline constexpr const char* kModelFile = "config.json";
+inline constexpr const char* kPreprocessorFile = "preprocessor_config.json";
+inline constexpr const char* kGenerationFile = "generation_config.json";
+inline constexpr std::array kTokenizerFiles{
+    "tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json", "vocab.json",
+    "merges.txt",     "tokenizer.model",       "chat_template.jinja"};
 
 }  // namespace vit

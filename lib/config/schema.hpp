@@ -1,4 +1,4 @@
-// What each type of value accepts, as a JSON Schema. scripts/config_reference.py makes the config's from these.
+// What each type of value accepts, as a JSON Schema. scripts/dev/config_reference.py makes the config's from these.
 #pragma once
 
 #include <fmt/ranges.h>

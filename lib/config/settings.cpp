@@ -4,12 +4,12 @@
 
 #include <map>
 
+#include "lib/base/error.hpp"
+#include "lib/base/file.hpp"
+#include "lib/base/text.hpp"
 #include "lib/config/keys.hpp"
 #include "lib/config/suggestions.hpp"
 #include "lib/config/yaml.hpp"
-#include "lib/io/error.hpp"
-#include "lib/io/file.hpp"
-#include "lib/io/text.hpp"
 
 namespace vit {
 namespace {

@@ -6,8 +6,8 @@
 #include <numeric>
 #include <utility>
 
+#include "lib/base/text.hpp"
 #include "lib/config/keys.hpp"
-#include "lib/io/text.hpp"
 
 namespace vit {
 namespace {
@@ -23,12 +23,12 @@ const std::vector<Synonyms>& synonyms() {
       {"precision", {"fp16", "bf16", "tf32", "mixed_precision", "dtype", "torch_dtype"}},
       {"model.image_size", {"img_size", "img_h", "img_w"}},
       {"model.patch_size", {"patch_dim"}},
-      {"model.hidden_size", {"embed_dim"}},
-      {"model.num_hidden_layers", {"num_layers", "model.depth"}},
-      {"model.num_attention_heads", {"num_heads"}},
+      {"model.hidden_size", {"embed_dim", "n_embd"}},
+      {"model.num_hidden_layers", {"num_layers", "n_layer", "model.depth"}},
+      {"model.num_attention_heads", {"num_heads", "n_head"}},
       {"model.intermediate_size", {"ffn_hidden_size", "mlp_ratio"}},
       {"model.num_labels", {"num_classes", "class_num"}},
-      {"model.layer_norm_eps", {"norm_epsilon", "layernorm_epsilon"}},
+      {"model.layer_norm_eps", {"norm_epsilon", "layernorm_epsilon", "layer_norm_epsilon", "rms_norm_eps"}},
       {"model.initializer_range", {"init_method_std"}},
       {"model.hidden_dropout_prob", {"hidden_dropout", "dropout", "drop_rate"}},
       {"model.attention_probs_dropout_prob", {"attention_dropout", "attn_drop_rate"}},
@@ -61,6 +61,7 @@ const std::vector<Synonyms>& synonyms() {
         "model.checkpoint"}},
       {"parallel.timeout_seconds", {"ddp_timeout", "distributed_timeout_minutes"}},
       {"data.path", {"data_path", "data_dir", "train_dir", "dataset_name", "input_dir", "data.dir", "data.root"}},
+      {"data.sequence_length", {"seq_length", "max_seq_length", "block_size"}},
       {"data.mean", {"image_mean"}},
       {"data.std", {"image_std"}},
       {"data.drop_last", {"dataloader_drop_last"}},
@@ -69,7 +70,8 @@ const std::vector<Synonyms>& synonyms() {
       {"data.max_test_images", {"max_eval_samples"}},
       {"train.batch_size", {"global_batch_size", "per_device_train_batch_size", "train_batch_size"}},
       {"train.epochs", {"num_train_epochs", "num_epochs", "max_epochs"}},
-      {"train.max_steps", {"train_iters"}},
+      {"train.steps", {"train_iters", "max_iters"}},
+      {"train.eval_every_steps", {"eval_steps", "eval_interval"}},
       {"train.grad_clip", {"max_grad_norm", "clip_grad", "clip_grad_norm", "max_norm"}},
       {"train.label_smoothing", {"label_smoothing_factor"}},
       {"train.weight_average", {"ema", "ema_decay"}},
@@ -79,7 +81,10 @@ const std::vector<Synonyms>& synonyms() {
       {"optimizer.eps", {"adam_epsilon", "adam_eps", "epsilon"}},
       {"optimizer.momentum", {"sgd_momentum"}},
       {"schedule.name", {"lr_scheduler_type", "lr_decay_style", "lr_scheduler", "scheduler", "schedule.type"}},
-      {"schedule.warmup_epochs", {"warmup_steps", "warmup_ratio", "lr_warmup_iters", "lr_warmup_fraction"}},
+      {"schedule.warmup_epochs", {"warmup_ratio", "lr_warmup_fraction"}},
+      {"schedule.warmup_steps", {"lr_warmup_iters", "warmup_iters"}},
+      {"schedule.decay_steps", {"lr_decay_iters"}},
+      {"schedule.min_lr", {"min_learning_rate"}},
       {"checkpoint.every_steps", {"save_steps", "save_interval"}},
       {"checkpoint.keep", {"save_total_limit"}},
       {"output.dir", {"output_dir", "save_dir", "save"}},

@@ -9,7 +9,7 @@
 #include <cmath>
 #include <cstdlib>
 
-#include "lib/io/text.hpp"
+#include "lib/base/text.hpp"
 
 namespace vit::values {
 namespace {

@@ -10,9 +10,9 @@
 #include <set>
 #include <sstream>
 
-#include "lib/io/error.hpp"
-#include "lib/io/text.hpp"
-#include "lib/io/units.hpp"
+#include "lib/base/error.hpp"
+#include "lib/base/text.hpp"
+#include "lib/base/units.hpp"
 
 namespace vit {
 namespace {

@@ -2,81 +2,84 @@
 
 #include <functional>
 #include <future>
+#include <memory>
 #include <vector>
 
 #include "kernels/arena.hpp"
-#include "lib/data/augment.hpp"
-#include "lib/data/dataset.hpp"
 
 namespace vit {
 
-// What one rank needs of a batch, as positions in it.
+enum class Use : std::uint8_t { training, evaluation };  // evaluation takes every sample once, in order and as it is
+
+// What one rank needs of a batch.
 struct BatchNeeds {
-  Range samples;
-  std::vector<Range> images;  // within `samples`
+  Range samples;              // positions in the batch
+  std::vector<Range> inputs;  // those of `samples` whose input bytes it reads
+  Range tokens;               // of each sample, for a task that has a target for each token
 };
+using Needs = std::function<BatchNeeds(Index batch_size)>;
 
 struct Batch {
-  Index size = 0;                    // over all ranks
-  std::vector<Sample> samples;       // the needed ones
-  std::vector<std::uint8_t> images;  // the needed ones, back to back
-  Tensor resident;                   // given in their place: all of the data set's images, in the backend's memory
+  Index size = 0;                    // samples over all ranks
+  std::vector<Sample> samples;       // for each needed sample, one entry or one for each needed token
+  std::vector<std::uint8_t> inputs;  // the needed input bytes, back to back
+  Tensor resident;                   // given in place of `inputs`: those of the whole data set, in the backend's memory
   Index number = 0;
 };
 
-// Every image of a data set, one to a row.
-Tensor upload_images(const Dataset& dataset, Index image_bytes, Backend& backend, Storage& home);
+// Cuts a data set into batches. A batch depends on its number alone, never on the ones that were read before it.
+class BatchSource {
+ public:
+  BatchSource() = default;
+  BatchSource(const BatchSource&) = delete;
+  BatchSource& operator=(const BatchSource&) = delete;
+  virtual ~BatchSource() = default;
 
-// Checks those images, as far as that is cheap. Throws InputError.
-void check_images(const Dataset& dataset, Range images, Index threads);
+  virtual Index batches_per_epoch() const = 0;
+  virtual Index targets() const = 0;         // in the whole data set
+  virtual bool may_find_damage() const = 0;  // whether `read` may be the first to notice that a file is broken
 
-struct LoaderOptions {
-  Index threads = 1;
-  // Runs work on all ranks, and gives them all the error of any. With it a broken image is an InputError.
-  std::function<void(const std::function<void()>&)> together;
-  Tensor resident;
+  // Lets the source keep all its input bytes on the device, if they fit there and need no work on the host.
+  virtual void keep_inputs_on(Backend& /*backend*/, Storage& /*home*/) {}
+
+  // Sets all of the batch but its number, which counts from 0 through all epochs.
+  virtual void read(Index number, const Needs& needs, Batch& batch) = 0;
 };
 
-// Cuts a data set into batches, and reads the next one on threads while the caller works on this one.
-// A batch depends on its number alone, never on the ones that were read before it.
+// Reads the next batch on a thread while the caller works on this one.
 class Loader {
  public:
-  enum class Use : std::uint8_t { training, evaluation };  // evaluation takes every image once, in order and as it is
-  using Needs = std::function<BatchNeeds(Index batch_size)>;
+  // Runs work on all ranks, and gives them all the error of any.
+  using Together = std::function<void(const std::function<void()>&)>;
 
-  Loader(const Dataset& dataset, const Config& config, Use use, Needs needs, LoaderOptions options = {});
+  // With `together`, damage in the data is an InputError on all ranks.
+  Loader(std::unique_ptr<BatchSource> source, Use use, Needs needs, Together together = {});
 
-  // Whether batches are made of the data set's own bytes, which may then stay in the backend's memory.
-  static bool takes_stored_images(const Dataset& dataset, const Config& config, Use use);
+  Index batches_per_epoch() const { return source_->batches_per_epoch(); }
+  Index targets() const { return source_->targets(); }
 
-  Index batches_per_epoch() const { return batches_per_epoch_; }
-
-  // `number` counts from 0 through all epochs. The batch is valid until the next call.
+  // The batch is valid until the next call.
   const Batch& get(Index number);
 
-  // Waits for the batch after the last that was got. It is null if there is none, or if `get` is going to throw.
+  // Waits for the batch after the one that `get` last returned. It is null if there is none, or if `get` would throw.
   const Batch* peek() const;
 
  private:
-  void prepare(Index number, Batch& batch);
-  void order_epoch(Index epoch);
-  void read_images(Index number, const BatchNeeds& needs, Batch& batch);
-  Index image_at(Index number, Index position) const;
+  void read_ahead(Index number);
 
-  const Dataset& dataset_;
-  const Config& config_;
-  bool training_;
+  std::unique_ptr<BatchSource> source_;
+  Use use_;
   Needs needs_;
-  LoaderOptions options_;
-  Augmenter augmenter_;
-  Index batches_per_epoch_;
-  std::vector<Index> order_;
-  Index ordered_epoch_ = -1;
-  std::vector<std::uint8_t> unmixed_;  // the images that a batch is mixed from
+  Together together_;
   Batch current_;
   Batch ahead_;
   Index ahead_number_ = -1;
   std::future<void> reading_;  // last, so that it is waited for before the rest is destroyed
 };
+
+// How many batches an epoch of this many samples has.
+inline Index count_batches(Index samples, Index batch_size, bool drop_last) {
+  return drop_last ? samples / batch_size : ceil_div(samples, batch_size);
+}
 
 }  // namespace vit

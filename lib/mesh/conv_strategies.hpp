@@ -1,4 +1,4 @@
-// A convolution is a product with R = samples, K = input channels and N = output channels. Each of two mesh axes splits
+// A convolution is a matmul with R = samples, K = input channels and N = output channels. Each of two mesh axes splits
 // one of these or nothing, and keeps the operand that is left whole, which gives 16 strategies.
 #pragma once
 

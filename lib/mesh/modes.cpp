@@ -7,7 +7,7 @@ const std::vector<Mode>& modes() {
   using enum Stored;
   // clang-format off
   static const std::vector<Mode> table{
-      //         axis      first product           second product
+      //         axis      first matmul           second matmul
       {"1d",   {{"tp",     {n, whole},             {k, whole}}}},
       {"1d",   {{"tp",     {n, split_on_tokens},   {k, split_on_tokens}}}, /*sequence_parallel=*/true},
       {"2d",   {{"row",    {r, split_on_k},        {r, split_on_k}},

@@ -19,7 +19,7 @@ struct Duty {
   Stored stored;
 };
 
-// Products come in pairs: the first leaves the residual stream, and the second returns to it.
+// Matmuls come in pairs: the first leaves the residual stream, and the second returns to it.
 enum class Half : std::uint8_t { first, second };
 
 struct ModeAxis {

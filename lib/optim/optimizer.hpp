@@ -3,7 +3,7 @@
 #include <functional>
 #include <vector>
 
-#include "lib/config/config.hpp"
+#include "lib/config/training_config.hpp"
 #include "lib/parallel/context.hpp"
 
 namespace vit {
@@ -11,13 +11,13 @@ namespace vit {
 // AdamW or SGD with clipping, as PyTorch computes them, on this rank's shards.
 class Optimizer {
  public:
-  Optimizer(Context& context, const Config& config);
+  Optimizer(Context& context, const OptimizerConfig& options, const TrainConfig& train);
 
   Index bytes() const { return storage_.bytes(); }
 
-  // All that a step leaves for the next: "weight", the optimizer's own state, and "average" if one is kept.
+  // All that a step leaves for the next: "weight", the optimizer's own state, and "average" if an EMA is kept.
   // Checkpoints use these names.
-  static std::vector<std::string> slot_names(const Config& config);
+  static std::vector<std::string> slot_names(const OptimizerConfig& options, const TrainConfig& train);
   const std::vector<Slot>& slots() const { return slots_; }
 
   // Adds this rank's part of the squared gradient norm to the totals, so that each element counts once over all ranks.
@@ -26,16 +26,16 @@ class Optimizer {
   // Needs the totals summed over all ranks. It leaves the gradients zero.
   void step();
 
-  // All ranks call this, between steps. While `work` runs, the model has the average for its weights, if one is kept.
-  void with_average(const std::function<void()>& work);
+  // All ranks call this, between steps. While `work` runs, the model has the EMA for its weights, if one is kept.
+  void with_ema(const std::function<void()>& work);
 
  private:
   void set_weights(const Bucket& bucket, const Tensor& values);
 
   Context& context_;
   Storage storage_;
-  std::vector<Op> updates_;       // one for each bucket
-  std::vector<Tensor> averages_;  // likewise, or none
+  std::vector<Op> updates_;   // one for each bucket
+  std::vector<Tensor> emas_;  // one for each bucket, or none without an EMA
   std::vector<Slot> slots_;
 };
 

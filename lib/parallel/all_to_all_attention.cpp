@@ -9,44 +9,43 @@ class AllToAllAttention final : public SelfAttention {
 
   bool saves_qkv() const override { return sep_.size() == 1; }
 
-  Saved forward(Range samples, const Qkv& qkv, const Dropout& dropout, Arena& tape) override {
+  Saved forward(Range samples, const Projections& qkv, const Dropout& dropout, Arena& tape) override {
     AttentionShape shape = shape_of(samples);
     shape.heads = share(shape.heads, sep_.index());
-    const auto [queries, keys] = trade(qkv, shape.samples, SplitOn::heads, tape);
+    const Projections own = trade(qkv, shape.samples, SplitOn::heads, tape);
     const Attention op{
         .shape = shape,
         .dropout = dropout,
-        .queries = queries,
-        .keys = keys,
-        .out = tape.take(queries.rows, shape.heads.size() * plan_.head_dim, context_.compute),
-        .log_sum_exp = tape.take(shape.samples.size() * shape.heads.size(), shape.queries.size(), DType::f32)};
+        .qkv = plan_.views(own),
+        .out = tape.take(own.queries.rows, shape.query_heads() * plan_.head_dim, context_.compute),
+        .log_sum_exp = tape.take(shape.samples.size() * shape.query_heads(), shape.queries.size(), DType::f32)};
     context_.run(op);
-    return {op, trade(op.out, {shape.samples, plan_.queries}, 1, SplitOn::tokens, tape)};
+    return {op, trade(op.out, {shape.samples, plan_.queries}, plan_.query_width(), SplitOn::tokens, tape)};
   }
 
-  Qkv backward(const Saved& saved, const Tensor& d_out) override {
+  Projections backward(const Saved& saved, const Tensor& d_out) override {
     const Attention& op = saved.op;
     Arena& scratch = context_.scratch();
-    const Qkv d_qkv = take_like(op, context_.compute);
-    context_.run(AttentionBackward{.forward = op,
-                                   .d_out = trade(d_out, {op.shape.samples, plan_.queries}, 1, SplitOn::heads, scratch),
-                                   .d_queries = d_qkv.queries,
-                                   .d_keys = d_qkv.keys});
+    const Projections d_qkv = take_like(op, context_.compute);
+    context_.run(AttentionBackward{
+        .forward = op,
+        .d_out = trade(d_out, {op.shape.samples, plan_.queries}, plan_.query_width(), SplitOn::heads, scratch),
+        .d_qkv = plan_.views(d_qkv)});
     return trade(d_qkv, op.shape.samples, SplitOn::tokens, scratch);
   }
 
  private:
   enum class SplitOn : std::uint8_t { tokens, heads };
 
-  Qkv trade(const Qkv& from, Range samples, SplitOn wanted, Arena& home) {
-    const Tensor keys = trade(from.keys, {samples, plan_.tokens}, plan_.is_fused() ? 3 : 2, wanted, home);
-    return {plan_.is_fused() ? keys : trade(from.queries, {samples, plan_.queries}, 1, wanted, home), keys};
+  Projections trade(const Projections& from, Range samples, SplitOn wanted, Arena& home) {
+    const Tensor keys = trade(from.keys, {samples, plan_.tokens}, plan_.key_width(), wanted, home);
+    return {plan_.is_fused() ? keys : trade(from.queries, {samples, plan_.queries}, plan_.query_width(), wanted, home),
+            keys};
   }
 
-  // Changes what `sep` splits in a [samples, tokens, heads, parts x head_dim] tensor. The result is from `home`.
-  Tensor trade(const Tensor& from, const Rows& rows, Index parts, SplitOn wanted, Arena& home) {
+  // Changes what `sep` splits in a [samples, tokens, key heads, width] tensor. The result is from `home`.
+  Tensor trade(const Tensor& from, const Rows& rows, Index width, SplitOn wanted, Arena& home) {
     if (sep_.size() == 1) return from;
-    const Index width = parts * plan_.head_dim;
     const Range heads{0, shape_of({}).heads.size()};
     const Range tokens{0, rows.tokens.size()};
     const Index own_rows = rows.samples.size() * share(tokens, sep_.index()).size();

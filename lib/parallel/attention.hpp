@@ -6,29 +6,42 @@
 
 namespace vit {
 
-// The QKV that attention works on. The tensor axes split it in whole samples and whole heads, which needs no
-// communication. `sep` splits its tokens, which does.
-struct AttentionPlan {
-  Layout layout;
-  Index heads;
-  Index head_dim;
-  Range tokens;
-  Range queries;  // all tokens, or only the first
-
-  bool is_fused() const { return queries == tokens; }
-};
-
-// One tensor of [head, q/k/v, dim] if every token has a query, and otherwise [head, dim] and [head, k/v, dim].
-struct Qkv {
+// The results of the projections. If all tokens are queries, both are one tensor, in which each key head's columns
+// hold its query heads, K and V. Otherwise the first holds the query heads, and the second K and V.
+struct Projections {
   Tensor queries;
   Tensor keys;
+};
+
+// The tensor axes split the projections in whole samples and whole key heads, so attention needs no communication over
+// them. `sep` splits the tokens, which does need some.
+struct AttentionPlan {
+  Layout layout;
+  Index heads;  // key heads
+  Index head_dim;
+  Range tokens;
+  Range queries;    // the tokens that attend, which are the first few or all
+  Index group = 1;  // query heads for each key head
+  bool causal = false;
+
+  bool is_fused() const { return queries == tokens; }
+
+  // Columns for each key head: of its query heads, and of the tensor that holds its K and V.
+  Index query_width() const { return group * head_dim; }
+  Index key_width() const { return (is_fused() ? query_width() : 0) + 2 * head_dim; }
+
+  Qkv views(const Projections& all) const {
+    return {{all.queries, 0, is_fused() ? key_width() : query_width()},
+            {all.keys, key_width() - 2 * head_dim, key_width()},
+            {all.keys, key_width() - head_dim, key_width()}};
+  }
 };
 
 class SelfAttention {
  public:
   struct Saved {
     Attention op;
-    Tensor out;  // in the layout of QKV, for the queries
+    Tensor out;  // split as the projections are
   };
 
   SelfAttention(Context& context, AttentionPlan plan)
@@ -37,9 +50,9 @@ class SelfAttention {
   SelfAttention& operator=(const SelfAttention&) = delete;
   virtual ~SelfAttention() = default;
 
-  virtual bool saves_qkv() const = 0;  // whether it must last until backward
-  virtual Saved forward(Range samples, const Qkv& qkv, const Dropout& dropout, Arena& tape) = 0;
-  virtual Qkv backward(const Saved& saved, const Tensor& d_out) = 0;  // takes its result from scratch
+  virtual bool saves_qkv() const = 0;  // whether the projections must last until backward
+  virtual Saved forward(Range samples, const Projections& qkv, const Dropout& dropout, Arena& tape) = 0;
+  virtual Projections backward(const Saved& saved, const Tensor& d_out) = 0;  // takes its result from scratch
 
  protected:
   // This rank's samples and heads, before `sep` splits anything.
@@ -50,13 +63,15 @@ class SelfAttention {
             .keys = plan_.tokens,
             .all_heads = plan_.heads,
             .all_tokens = plan_.tokens.size(),
-            .head_dim = plan_.head_dim};
+            .head_dim = plan_.head_dim,
+            .group = plan_.group,
+            .causal = plan_.causal};
   }
 
   // Room for the gradient of what `op` reads.
-  Qkv take_like(const Attention& op, DType dtype) const {
-    const Tensor keys = context_.scratch().take(op.keys.rows, op.keys.cols, dtype);
-    return {plan_.is_fused() ? keys : context_.scratch().take(op.queries.rows, op.queries.cols, dtype), keys};
+  Projections take_like(const Attention& op, DType dtype) const {
+    const Tensor keys = context_.scratch().take(op.qkv.k.tensor.rows, op.qkv.k.tensor.cols, dtype);
+    return {plan_.is_fused() ? keys : context_.scratch().take(op.qkv.q.tensor.rows, op.qkv.q.tensor.cols, dtype), keys};
   }
 
   Range share(Range whole, int member) const { return whole.share(sep_.size(), member); }
@@ -71,5 +86,11 @@ std::unique_ptr<SelfAttention> make_all_to_all_attention(Context& context, const
 
 // Keeps its queries, and passes keys and values around the `sep` group.
 std::unique_ptr<SelfAttention> make_ring_attention(Context& context, const AttentionPlan& plan);
+
+// The one that `parallel.sep_mode` names.
+inline std::unique_ptr<SelfAttention> make_attention(Context& context, const AttentionPlan& plan) {
+  return (context.parallel.sep_mode == SepMode::ring_attn ? make_ring_attention : make_all_to_all_attention)(context,
+                                                                                                             plan);
+}
 
 }  // namespace vit

@@ -2,6 +2,7 @@
 
 #include "kernels/arena.hpp"
 #include "lib/comm/groups.hpp"
+#include "lib/parallel/constants.hpp"
 #include "lib/parallel/fibers.hpp"
 #include "lib/parallel/gatherer.hpp"
 #include "lib/parallel/layout.hpp"
@@ -12,25 +13,25 @@ namespace vit {
 
 // What the layers of one rank share.
 struct Context {
-  Context(const Config& config, const Place& where, Backend& device, Connect connect, Index scratch_bytes,
-          int slice_count = 1)
-      : parallel(config.parallel),
+  Context(const ParallelConfig& config, Precision precision, const Place& where, Backend& device, Connect connect,
+          Index scratch_bytes, int slice_count = 1)
+      : parallel(config),
         place(where),
         backend(device),
         groups(where, std::move(connect)),
-        parameters(config, where, device, groups),
-        compute(operand_type(config.precision)),
+        parameters(config, operand_type(precision), where, device, groups),
+        compute(operand_type(precision)),
         storage(device),
         state(storage.take(1, sizeof(StepState), DType::u8)),
         totals(storage.take(1, sizeof(Totals) / sizeof(double), DType::f64)) {
     for (int i = 0; i < slice_count; ++i) scratches.emplace_back(device, scratch_bytes);
   }
 
-  // Once the layers have declared their parameters.
-  void allocate() {
-    parameters.allocate();
+  // Call this once the layers have declared their parameters.
+  void allocate(bool with_gradients = true) {
+    parameters.allocate(with_gradients);
     gatherer.allocate(storage, parallel.keep_gathered.weights);
-    scatterer.allocate(storage);
+    if (with_gradients) scatterer.allocate(storage);
   }
 
   void run(const Op& op) {
@@ -38,8 +39,8 @@ struct Context {
     groups.advance();
   }
 
-  // The other slices have a turn first. Whether they do must not depend on the rank, or ranks would start their
-  // collectives in different orders, so they also do if this rank has nothing to wait for.
+  // Gives the other slices a turn, and then waits. It does so even if this rank has nothing to wait for, because
+  // otherwise ranks would start their collectives in different orders.
   void wait(const Group& group, Pending pending) {
     if (group.size() > 1) slices.yield();
     pending.wait();
@@ -56,10 +57,11 @@ struct Context {
   Parameters parameters;
   Gatherer gatherer{backend, parameters};
   Scatterer scatterer{backend, parameters};
-  DType compute;  // of the operands of products
+  DType compute;  // of the operands of matmuls
   Fibers slices;  // of the microbatch: see slices.hpp
   std::vector<Arena> scratches;
   Storage storage;
+  Constants constants{backend, storage};
   Tensor state;   // a StepState
   Tensor totals;  // a Totals
 };

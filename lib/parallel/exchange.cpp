@@ -36,7 +36,7 @@ Tensor Exchange::term(const Rows& rows, const Tensor& stored) const {
   return context_.scratch().take(multiplied_.shard(context_.place, rows).size(), cols(), dtype);
 }
 
-Exchange::Transfer Exchange::start_sum(const Rows& rows, const Tensor& term, const Tensor& stored) const {
+Exchange::Transfer Exchange::start_reduce(const Rows& rows, const Tensor& term, const Tensor& stored) const {
   if (!gathers()) return {.tensor = term, .pending = whole_.start(all_reduce(term))};
   const Rows own = multiplied_.shard(context_.place, rows);
   const Collective scattering = reduce_scatter(packed_for(own, term), 1);
@@ -44,7 +44,7 @@ Exchange::Transfer Exchange::start_sum(const Rows& rows, const Tensor& term, con
   return {own, split_.piece(scattering).reshaped(stored.rows, stored.cols), scattering.data, split_.start(scattering)};
 }
 
-Tensor Exchange::finish_sum(const Transfer& sum) const {
+Tensor Exchange::finish_reduce(const Transfer& sum) const {
   context_.wait(gathers() ? split_ : whole_, sum.pending);
   if (gathers()) context_.run(whole_, all_reduce(sum.tensor));
   return sum.tensor;

@@ -1,7 +1,7 @@
 #pragma once
 
 #include "lib/parallel/context.hpp"
-#include "lib/parallel/product_plan.hpp"
+#include "lib/parallel/matmul_plan.hpp"
 
 namespace vit {
 
@@ -30,8 +30,8 @@ class Exchange {
   Tensor term(const Rows& rows, const Tensor& stored) const;
 
   // The result is shaped as `stored`, and may be in other memory and of another type.
-  Transfer start_sum(const Rows& rows, const Tensor& term, const Tensor& stored) const;
-  Tensor finish_sum(const Transfer& sum) const;
+  Transfer start_reduce(const Rows& rows, const Tensor& term, const Tensor& stored) const;
+  Tensor finish_reduce(const Transfer& sum) const;
 
  private:
   enum class Order : std::uint8_t { packed, multiplied };

@@ -13,6 +13,12 @@ struct Rows {
   Index size() const { return samples.size() * tokens.size(); }
 };
 
+// The size of one sample in the residual stream.
+struct StreamShape {
+  Index tokens;
+  Index features;
+};
+
 // The axes that split an activation, within one data-parallel replica.
 struct Layout {
   Axes samples;
@@ -24,12 +30,6 @@ struct Layout {
     return {place.shard(rows.samples, samples), place.shard(rows.tokens, tokens)};
   }
 };
-
-// The rows of `x` that hold the tokens `kept`, when it holds `tokens`. They are all of them, the first, or none.
-inline Tensor select_tokens(const Tensor& x, Range tokens, Range kept) {
-  if (kept.empty()) return x.row_range({0, 0});
-  return kept == tokens ? x : x.every(tokens.size());
-}
 
 // A dense activation with one row for each sample, so that a range of tokens is a range of columns.
 inline Tensor by_sample(const Tensor& x, const Rows& rows) {

@@ -2,18 +2,17 @@
 
 #include <utility>
 
-#include "lib/parallel/local_product.hpp"
+#include "lib/parallel/local_matmul.hpp"
 
 namespace vit {
 
-Linear::Linear(Context& context, const std::string& name, ProductPlan plan, const std::optional<Sliding>& window)
+Linear::Linear(Context& context, MatmulPlan plan, const Parameter& weight, const Parameter* bias,
+               const std::optional<ConvGeometry>& window)
     : context_(context),
       plan_(std::move(plan)),
       window_(window),
-      weight_(context, {name + ".weight", ParameterSpec::Kind::matrix, plan_.w_rows, plan_.w_cols, plan_.w_whole,
-                        plan_.w_split}),
-      bias_(context.parameters.add(
-          {name + ".bias", ParameterSpec::Kind::bias, {}, plan_.w_cols, plan_.multiplied.row_axes()})),
+      weight_(context, weight),
+      bias_(bias),
       x_(context, plan_.multiplied, plan_.x_exchange),
       y_(context, plan_.multiplied, plan_.y_exchange) {}
 
@@ -25,7 +24,7 @@ Linear::Input Linear::input(const Rows& rows, const Tensor& x, Arena& tape) cons
 
 // Y = X W + b
 Tensor Linear::forward(const Rows& rows, const Input& x, Arena& home, DType dtype, const Epilogue& epilogue) const {
-  const Tensor y = take_y(rows, home, dtype);
+  const Tensor y = home.take(plan_.y.shard(context_.place, rows).size(), plan_.y_features.size(), dtype);
   const Arena::Scope scope(context_.scratch());
   const Tensor term = y_.term(rows, y);
   {
@@ -35,12 +34,12 @@ Tensor Linear::forward(const Rows& rows, const Input& x, Arena& home, DType dtyp
              {.a = gathered_x,
               .b = weight_.operand(),
               .out = term,
-              .bias = plan_.adds_bias ? bias_.value : Tensor{},
+              .bias = bias_ != nullptr && plan_.adds_bias ? bias_->value : Tensor{},
               .b_is_weight = weight_.is_stored(),
               .epilogue = y_.is_local() ? epilogue : Epilogue{}},
              window_);
   }
-  if (!y_.is_local()) complete(y_.finish_sum(y_.start_sum(rows, term, y)), y, epilogue);
+  if (!y_.is_local()) complete(y_.finish_reduce(y_.start_reduce(rows, term, y)), y, epilogue);
   return y;
 }
 
@@ -62,9 +61,9 @@ Tensor Linear::backward(const Rows& rows, const Input& x, const Tensor& dy, DTyp
             .b_is_weight = weight_.is_stored(),
             .epilogue = x_.is_local() ? epilogue : Epilogue{}},
            window_);
-  const Exchange::Transfer sum = x_.start_sum(input_rows(rows), term, dx);
+  const Exchange::Transfer sum = x_.start_reduce(input_rows(rows), term, dx);
   stash != nullptr ? stash->add(*this, rows, x, dy) : backward_weight(x_.finish_gather(x_gather), gathered_dy);
-  if (!x_.is_local()) complete(x_.finish_sum(sum), dx, epilogue);
+  if (!x_.is_local()) complete(x_.finish_reduce(sum), dx, epilogue);
   return dx;
 }
 
@@ -80,7 +79,7 @@ void Linear::backward_parameters(const Rows& rows, const Input& x, const Tensor&
 void Linear::backward_weight(const Tensor& gathered_x, const Tensor& gathered_dy) const {
   // Ranks that split K each work out the bias's gradient, and must agree to the bit. A matmul cannot do that for them,
   // because its order of summing depends on its shape and on the number of threads.
-  if (!y_.is_local()) context_.run(ColumnSum{gathered_dy, bias_.grad});
+  if (bias_ != nullptr && !y_.is_local()) context_.run(ColumnSum{gathered_dy, bias_->grad});
   const auto [dw, accumulate] = weight_.open_gradient();
   multiply(context_,
            {.a = gathered_x,
@@ -88,7 +87,7 @@ void Linear::backward_weight(const Tensor& gathered_x, const Tensor& gathered_dy
             .out = dw,
             .transpose_a = true,
             .accumulate = accumulate,
-            .b_sums = y_.is_local() ? bias_.grad : Tensor{}},
+            .b_sums = bias_ != nullptr && y_.is_local() ? bias_->grad : Tensor{}},
            window_);
   weight_.close_gradient();
 }

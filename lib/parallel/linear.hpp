@@ -11,7 +11,7 @@ namespace vit {
 
 class Stash;
 
-// The one sharded product, Y = X W + b. Its plan makes it 1D, 2D, 2.5D or 3D.
+// The one sharded matmul, Y = X W + b. Its plan makes it 1D, 2D, 2.5D or 3D.
 // X and dY are in the compute type. Tensors are the rank's shards, in the layouts that the plan gives, and `rows` are
 // the whole microbatch's, those of Y. With a window it is a convolution, whose tokens are positions, and whose Y and dX
 // are f32.
@@ -25,16 +25,11 @@ class Linear {
     bool gathered;
   };
 
-  Linear(Context& context, const std::string& name, ProductPlan plan, const std::optional<Sliding>& window);
-  Linear(Context& context, const std::string& name, Half half, const Split& k, const Split& n)
-      : Linear(context, name, {context.place, mode_roles(context.place.mesh(), half), k, n}, std::nullopt) {}
+  // It borrows its parameters, which `plan.weight_spec` and `plan.bias_spec` describe. The bias may be null.
+  Linear(Context& context, MatmulPlan plan, const Parameter& weight, const Parameter* bias,
+         const std::optional<ConvGeometry>& window = {});
 
-  const ProductPlan& plan() const { return plan_; }
-
-  // Room for this rank's shard of Y.
-  Tensor take_y(const Rows& rows, Arena& home, DType dtype) const {
-    return home.take(plan_.y.shard(context_.place, rows).size(), plan_.y_features.size(), dtype);
-  }
+  const MatmulPlan& plan() const { return plan_; }
 
   // X for both forward and backward. If the config keeps gathered inputs, it is gathered here, once, onto the tape.
   Input input(const Rows& rows, const Tensor& x, Arena& tape) const;
@@ -57,10 +52,10 @@ class Linear {
   Rows input_rows(const Rows& rows) const { return window_ ? Rows{rows.samples, {0, window_->inputs()}} : rows; }
 
   Context& context_;
-  ProductPlan plan_;
-  std::optional<Sliding> window_;
+  MatmulPlan plan_;
+  std::optional<ConvGeometry> window_;
   Weight weight_;
-  const Parameter& bias_;
+  const Parameter* bias_;
   Exchange x_;
   Exchange y_;
 };

@@ -7,15 +7,14 @@ Loss::Loss(Context& context, const Layout& layout, Index classes)
       parts_(context.groups.over(layout.features)),
       all_classes_(classes),
       classes_(context.place.shard({0, classes}, layout.features)),
-      counts_(context.place.index(stage_axes() - data_axes() - layout.samples) == 0) {}
+      counts_(context.place.index(stage_axes() - data_axes() - layout.row_axes()) == 0) {}
 
-Tensor Loss::forward(const Tensor& logits, const Sample* samples, double smoothing, Arena& tape) const {
+void Loss::run(const Tensor& logits, const Sample* samples, double smoothing, const Tensor& d_logits) const {
   const Arena::Scope scope(context_.scratch());
   const Collective gathering =
       all_gather(context_.scratch().take(parts_.size() * logits.rows, kSummaryCols, DType::f32), 1);
   context_.run(SummariseLogits{logits, samples, classes_.begin, parts_.piece(gathering)});
-  context_.run(parts_, gathering);
-  const Tensor d_logits = tape.take(logits.rows, logits.cols, context_.compute);
+  parts_.run(gathering);
   context_.run(CrossEntropy{.logits = logits,
                             .samples = samples,
                             .first_class = classes_.begin,
@@ -25,7 +24,6 @@ Tensor Loss::forward(const Tensor& logits, const Sample* samples, double smoothi
                             .state = context_.state.row<StepState>(0),
                             .totals = counts_ ? context_.totals.row<Totals>(0) : nullptr,
                             .d_logits = d_logits});
-  return d_logits;
 }
 
 }  // namespace vit

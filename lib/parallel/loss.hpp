@@ -4,20 +4,21 @@
 
 namespace vit {
 
-// Cross-entropy over split classes. Ranks exchange a few numbers for each sample, and never the logits.
+// Cross-entropy over split classes. Ranks exchange a few numbers for each row, and never the logits.
 class Loss {
  public:
   Loss(Context& context, const Layout& layout, Index classes);
 
-  // Adds to the totals, and returns the logits' gradient. `samples` are those of the logits' rows.
-  Tensor forward(const Tensor& logits, const Sample* samples, double smoothing, Arena& tape) const;
+  // Adds to the totals, and writes the logits' gradient. `samples` are those of the logits' rows. Other slices get no
+  // turn, so a slice may call it any number of times.
+  void run(const Tensor& logits, const Sample* samples, double smoothing, const Tensor& d_logits) const;
 
  private:
   Context& context_;
   Group& parts_;
   Index all_classes_;
   Range classes_;
-  bool counts_;  // one rank does, of those that see the same samples
+  bool counts_;  // true on one of the ranks that have the same rows, so that the totals count each row once
 };
 
 }  // namespace vit

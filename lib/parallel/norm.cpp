@@ -1,15 +1,26 @@
 #include "lib/parallel/norm.hpp"
 
 namespace vit {
+namespace {
 
-Norm::Norm(Context& context, const std::string& name, const Layout& layout, Index features, double eps)
+const Parameter& add_vector(Context& context, const std::string& name, const Layout& layout, Index features,
+                            float start) {
+  return context.parameters.add({.name = name,
+                                 .kind = ParameterSpec::Kind::vector,
+                                 .cols = {features, 1, layout.features},
+                                 .summed = layout.row_axes(),
+                                 .initial = {.mean = start}});
+}
+
+}  // namespace
+
+Norm::Norm(Context& context, const NormSpec& spec, const Layout& layout, Index features)
     : context_(context),
-      gain_(context.parameters.add(
-          {name + ".weight", ParameterSpec::Kind::gain, {}, {features, 1, layout.features}, layout.row_axes()})),
-      bias_(
-          context.parameters.add({name + ".bias", ParameterSpec::Kind::bias, {}, gain_.spec.cols, layout.row_axes()})),
+      gain_(add_vector(context, spec.name + ".weight", layout, features, 1)),
+      bias_(spec.kind == NormKind::rms ? nullptr : &add_vector(context, spec.name + ".bias", layout, features, 0)),
       features_(context.groups.over(layout.features)),
-      eps_(static_cast<float>(eps)) {}
+      eps_(static_cast<float>(spec.eps)),
+      kind_(spec.kind) {}
 
 Norm::Saved Norm::forward(const Tensor& x, Arena& tape) const {
   const Arena::Scope scope(context_.scratch());
@@ -20,17 +31,18 @@ Norm::Saved Norm::forward(const Tensor& x, Arena& tape) const {
     context_.run(RowMoments{x, features_.piece(gathering)});
     context_.run(features_, gathering);
   }
-  const Saved saved{.unit = tape.take(x.rows, x.cols, context_.compute),
+  const Saved saved{.x_hat = tape.take(x.rows, x.cols, context_.compute),
                     .inv_std = tape.take(x.rows, 1, DType::f32),
                     .y = tape.take(x.rows, x.cols, context_.compute)};
   context_.run(LayerNorm{.x = x,
                          .moments = moments,
                          .gain = gain_.value,
-                         .bias = bias_.value,
+                         .bias = bias_ != nullptr ? bias_->value : Tensor{},
                          .eps = eps_,
-                         .unit = saved.unit,
+                         .x_hat = saved.x_hat,
                          .inv_std = saved.inv_std,
-                         .y = saved.y});
+                         .y = saved.y,
+                         .kind = kind_});
   return saved;
 }
 
@@ -39,19 +51,20 @@ void Norm::backward(const Saved& saved, const Tensor& dy, const Tensor& dx, cons
   Tensor sums;
   if (features_.size() > 1) {
     sums = context_.scratch().take(dy.rows, 2, DType::f32);
-    context_.run(LayerNormSums{dy, saved.unit, gain_.value, sums});
+    context_.run(LayerNormSums{dy, saved.x_hat, gain_.value, sums});
     context_.run(features_, all_reduce(sums));
   }
   context_.run(LayerNormBackward{.dy = dy,
-                                 .unit = saved.unit,
+                                 .x_hat = saved.x_hat,
                                  .inv_std = saved.inv_std,
                                  .gain = gain_.value,
                                  .sums = sums,
                                  .all_features = gain_.spec.cols.size(),
                                  .dx = dx,
                                  .d_gain = gain_.grad,
-                                 .d_bias = bias_.grad,
-                                 .branch = branch});
+                                 .d_bias = bias_ != nullptr ? bias_->grad : Tensor{},
+                                 .branch = branch,
+                                 .kind = kind_});
 }
 
 }  // namespace vit

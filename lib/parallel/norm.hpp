@@ -6,16 +6,22 @@
 
 namespace vit {
 
-// LayerNorm over features that may be split.
+struct NormSpec {
+  std::string name;  // its parameters add .weight and .bias to it
+  double eps;
+  NormKind kind = NormKind::layer;  // RMSNorm has no bias
+};
+
+// LayerNorm or RMSNorm over features that may be split.
 class Norm {
  public:
   struct Saved {
-    Tensor unit;
+    Tensor x_hat;
     Tensor inv_std;
     Tensor y;  // in the compute type
   };
 
-  Norm(Context& context, const std::string& name, const Layout& layout, Index features, double eps);
+  Norm(Context& context, const NormSpec& spec, const Layout& layout, Index features);
 
   Saved forward(const Tensor& x, Arena& tape) const;
 
@@ -25,9 +31,10 @@ class Norm {
  private:
   Context& context_;
   const Parameter& gain_;
-  const Parameter& bias_;
+  const Parameter* bias_;
   Group& features_;
   float eps_;
+  NormKind kind_;
 };
 
 }  // namespace vit

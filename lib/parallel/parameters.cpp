@@ -17,27 +17,36 @@ Tensor flat(const Tensor& tensor) { return tensor.reshaped(1, tensor.size()); }
 
 }  // namespace
 
-Parameters::Parameters(const Config& config, const Place& place, Backend& backend, Groups& groups)
+Parameters::Parameters(const ParallelConfig& parallel, DType compute, const Place& place, Backend& backend,
+                       Groups& groups)
     : place_(place),
       backend_(backend),
       groups_(groups),
       sharding_(groups.over({Axis::sharding})),
-      compute_(operand_type(config.precision)),
-      wire_(config.parallel.reduce_gradients_in_fp32 ? DType::f32 : compute_),
-      zero_stage_(sharding_.size() > 1 ? config.parallel.sharding_stage : 0),
+      compute_(compute),
+      wire_(parallel.reduce_gradients_in_fp32 ? DType::f32 : compute_),
+      zero_stage_(sharding_.size() > 1 ? parallel.sharding_stage : 0),
       values_(backend),
       grads_(backend) {}
 
-const Parameter& Parameters::add(const ParameterSpec& spec) {
+const Parameter& Parameters::add(ParameterSpec spec) {
+  if (spec.tied && tied_ != nullptr) {
+    ++tied_->uses;
+    return *tied_;
+  }
+  spec.block = block_;
+  spec.is_copy = spec.tied && place_.coordinate(Axis::pp) > 0;
   const auto rows_under = [&](const Axes& axes) { return place_.shard(Split{spec.rows.count, spec.rows.unit, axes}); };
   const Range group_rows = rows_under(spec.rows.axes);
   const RowSplit tensor{&groups_.over(spec.gathered), rows_under(spec.rows.axes - spec.gathered).size(),
                         spec.rows.unit};
-  return parameters_.emplace_back(Parameter{.spec = spec,
-                                            .rows = place_.shard(spec.rows),
-                                            .cols = place_.shard(spec.cols),
-                                            .group_rows = group_rows,
-                                            .splits = {tensor, {&sharding_, group_rows.size()}}});
+  parameters_.push_back({.spec = spec,
+                         .rows = place_.shard(spec.rows),
+                         .cols = place_.shard(spec.cols),
+                         .group_rows = group_rows,
+                         .splits = {tensor, {&sharding_, group_rows.size()}}});
+  if (spec.tied) tied_ = &parameters_.back();
+  return parameters_.back();
 }
 
 bool Parameters::splits_rows(Level level) const {
@@ -53,17 +62,19 @@ Index Parameters::largest_matrix(Level level) const {
   return largest;
 }
 
-GradientSum Parameters::gradient_sum(Storage& storage, Index size) const {
-  return wire_ == DType::f32 ? GradientSum() : GradientSum(storage.take(1, size, wire_));
+GradientReduction Parameters::gradient_reduction(Storage& storage, Index size) const {
+  return wire_ == DType::f32 ? GradientReduction() : GradientReduction(storage.take(1, size, wire_));
 }
 
-void Parameters::allocate() {
+void Parameters::allocate(bool with_gradients) {
+  with_gradients_ = with_gradients;
   const Mesh& mesh = place_.mesh();
-  std::map<std::tuple<Axes, Axes, bool>, std::vector<Parameter*>> alike;
+  std::map<std::tuple<Axes, Axes, bool, bool, bool>, std::vector<Parameter*>> alike;
   for (Parameter& parameter : parameters_) {
     const ParameterSpec& spec = parameter.spec;
     if (spec.rows.inner.empty()) {
-      alike[{mesh.canonical(spec.summed), mesh.canonical(spec.replicated()), spec.kind == ParameterSpec::Kind::matrix}]
+      alike[{mesh.canonical(spec.summed), mesh.canonical(spec.replicated()), spec.kind == ParameterSpec::Kind::matrix,
+             spec.decays, spec.tied}]
           .push_back(&parameter);
     } else {
       add_sharded(parameter);
@@ -77,23 +88,27 @@ void Parameters::allocate() {
       first = last;
     }
   }
+  if (with_gradients && tied_ != nullptr && mesh.size(Axis::pp) > 1)
+    tied_buffer_ = grads_.take(1, std::min(tied_->grad.size(), 4 * kBucketElements), DType::f32);
 }
 
 Bucket& Parameters::new_bucket(const ParameterSpec& spec) {
   return buckets_.emplace_back(Bucket{.summed = &groups_.over(data_axes() + spec.summed - spec.split()),
                                       .matrices = spec.kind == ParameterSpec::Kind::matrix,
-                                      .first_replica = place_.index(spec.replicated()) == 0});
+                                      .decays = spec.decays,
+                                      .first_replica = place_.index(spec.replicated()) == 0 && !spec.is_copy});
 }
 
 void Parameters::add_bucket(std::span<Parameter* const> members) {
   Index size = 0;
   for (const Parameter* parameter : members) size += padded_size(*parameter);
   Bucket& bucket = new_bucket(members.front()->spec);
-  bucket.members = std::ssize(members);
+  bucket.uses = 0;
   bucket.value = values_.take(1, size, DType::f32);
-  bucket.grad = grads_.take(1, size, DType::f32);
+  if (with_gradients_) bucket.grad = grads_.take(1, size, DType::f32);
   if (bucket.matrices && compute_ != DType::f32) bucket.rounded = values_.take(1, size, compute_);
-  if (bucket.matrices && bucket.summed->size() > 1) bucket.sum = gradient_sum(grads_, size);
+  if (with_gradients_ && bucket.matrices && bucket.summed->size() > 1)
+    bucket.reduction = gradient_reduction(grads_, size);
 
   Index offset = 0;
   for (Parameter* parameter : members) {
@@ -102,7 +117,8 @@ void Parameters::add_bucket(std::span<Parameter* const> members) {
     };
     parameter->bucket = buckets_.size() - 1;
     parameter->value = view(bucket.value);
-    parameter->grad = parameter->accumulator = view(bucket.grad);
+    bucket.uses += parameter->uses;
+    if (with_gradients_) parameter->grad = parameter->accumulator = view(bucket.grad);
     parameter->operand = view(bucket.rounded.given() ? bucket.rounded : bucket.value);
     offset += padded_size(*parameter);
   }
@@ -112,19 +128,23 @@ void Parameters::add_bucket(std::span<Parameter* const> members) {
 void Parameters::add_sharded(Parameter& parameter) {
   const Index cols = parameter.cols.size();
   parameter.operand = values_.take((keeps_operands() ? parameter.group_rows : parameter.rows).size(), cols, compute_);
-  parameter.accumulator =
-      grads_.take((keeps_accumulators() ? parameter.group_rows : parameter.rows).size(), cols, DType::f32);
   const Tensor own_operand = own_rows(parameter, parameter.operand);
   parameter.value = compute_ == DType::f32 ? own_operand : values_.take(own_operand.rows, cols, DType::f32);
-  parameter.grad = own_rows(parameter, parameter.accumulator);
 
   Bucket& bucket = new_bucket(parameter.spec);
   parameter.bucket = buckets_.size() - 1;
+  bucket.uses = parameter.uses;
   bucket.value = flat(parameter.value);
-  bucket.grad = flat(parameter.grad);
   if (compute_ != DType::f32) bucket.rounded = flat(own_operand);
-  if (zero_stage_ == 1 || bucket.summed->size() > 1) bucket.sum = gradient_sum(grads_, parameter.accumulator.size());
   sharded_.push_back(&parameter);
+  if (!with_gradients_) return;
+
+  parameter.accumulator =
+      grads_.take((keeps_accumulators() ? parameter.group_rows : parameter.rows).size(), cols, DType::f32);
+  parameter.grad = own_rows(parameter, parameter.accumulator);
+  bucket.grad = flat(parameter.grad);
+  if (zero_stage_ == 1 || bucket.summed->size() > 1)
+    bucket.reduction = gradient_reduction(grads_, parameter.accumulator.size());
 }
 
 Tensor Parameters::own_rows(const Parameter& parameter, const Tensor& tensor) {
@@ -145,7 +165,7 @@ void Parameters::set(const Parameter& parameter, std::span<const float> values) 
     backend_.run(Copy{.from = parameter.value, .to = own_rows(parameter, parameter.operand)});
 }
 
-void Parameters::publish() {
+void Parameters::refresh_compute_weights() {
   if (keeps_operands()) {
     for (const Parameter* parameter : sharded_) sharding_.run(all_gather(parameter->operand, 1));
   }
@@ -153,23 +173,23 @@ void Parameters::publish() {
 }
 
 void Parameters::expect_gradients(int microbatches) {
-  for (Bucket& bucket : buckets_) bucket.awaited = bucket.members * microbatches;
+  for (Bucket& bucket : buckets_) bucket.awaited = bucket.uses * microbatches;
 }
 
-// In ZeRO stage 1, the sum over `sharding` comes first.
+// In ZeRO stage 1, the reduce-scatter over `sharding` comes before the all-reduce.
 void Parameters::note_gradient(const Parameter& matrix) {
   Bucket& bucket = buckets_[matrix.bucket];
   if (--bucket.awaited > 0) return;
-  zero_stage_ == 1 ? bucket.sum.start(backend_, sharding_, reduce_scatter(matrix.accumulator, 1))
-                   : bucket.sum.start(backend_, *bucket.summed, all_reduce(bucket.grad));
+  zero_stage_ == 1 ? bucket.reduction.start(backend_, sharding_, reduce_scatter(matrix.accumulator, 1))
+                   : bucket.reduction.start(backend_, *bucket.summed, all_reduce(bucket.grad));
 }
 
-void Parameters::sum_gradients() {
+void Parameters::reduce_gradients() {
   if (zero_stage_ == 1) {
     for (const Parameter* parameter : sharded_) {
       Bucket& bucket = buckets_[parameter->bucket];
-      bucket.sum.finish(backend_);
-      bucket.sum.start(backend_, *bucket.summed, all_reduce(bucket.grad));
+      bucket.reduction.finish(backend_);
+      bucket.reduction.start(backend_, *bucket.summed, all_reduce(bucket.grad));
       const Tensor& all = parameter->accumulator;
       const Range own = parameter->rows.relative_to(parameter->group_rows);  // which the optimizer leaves zero
       backend_.run(Zero{all.row_range({0, own.begin})});
@@ -178,9 +198,26 @@ void Parameters::sum_gradients() {
   }
   for (Bucket& bucket : buckets_) {
     assert(!bucket.matrices || bucket.awaited == 0);
-    if (!bucket.matrices) bucket.sum.start(backend_, *bucket.summed, all_reduce(bucket.grad));
+    if (!bucket.matrices) bucket.reduction.start(backend_, *bucket.summed, all_reduce(bucket.grad));
   }
-  for (Bucket& bucket : buckets_) bucket.sum.finish(backend_);
+  for (Bucket& bucket : buckets_) bucket.reduction.finish(backend_);
+  if (tied_buffer_.given()) add_tied_gradients();
+}
+
+// The first and the last stage trade their gradients, a piece at a time. A sum of two terms is the same in either
+// order, so the two copies stay equal to the bit.
+void Parameters::add_tied_gradients() {
+  Group& pipeline = groups_.over({Axis::pp});
+  const int other = pipeline.size() - 1 - pipeline.index();
+  const Tensor grad = flat(tied_->grad);
+  for (Index first = 0; first < grad.cols; first += tied_buffer_.cols) {
+    const Tensor own = grad.col_range({first, std::min(grad.cols, first + tied_buffer_.cols)});
+    const Tensor theirs = tied_buffer_.reshaped(1, own.cols);
+    const std::array<Message, 2> messages{
+        {{Message::Direction::send, other, own}, {Message::Direction::receive, other, theirs}}};
+    pipeline.start(messages).wait();
+    backend_.run(Copy{.from = theirs, .to = own, .plus = own});
+  }
 }
 
 }  // namespace vit

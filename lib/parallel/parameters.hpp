@@ -8,27 +8,11 @@
 
 #include "kernels/arena.hpp"
 #include "lib/comm/groups.hpp"
-#include "lib/config/config.hpp"
-#include "lib/parallel/gradient_sum.hpp"
+#include "lib/config/parallel_config.hpp"
+#include "lib/parallel/gradient_reduction.hpp"
+#include "lib/parallel/parameter_spec.hpp"
 
 namespace vit {
-
-// A parameter as every rank knows it. Matrices are [K, N], and vectors are one row.
-struct ParameterSpec {
-  enum class Kind : std::uint8_t { matrix, embedding, gain, bias };
-
-  std::string name;
-  Kind kind;
-  Split rows;
-  Split cols;
-  Axes summed;    // the axes that split the rows it sees and leave it whole, besides the data axes
-  Axes gathered;  // the last of `rows.axes`, if they split a matrix only to store it
-
-  Axes split() const { return rows.all_axes() + cols.all_axes(); }
-
-  // The axes of its pipeline stage along which ranks hold equal copies.
-  Axes replicated() const { return stage_axes() - split(); }
-};
 
 // A matrix may be stored in smaller shards than it is multiplied in: split by tensor axes, and inside that by ZeRO.
 enum class Level : std::uint8_t { tensor, zero };
@@ -42,7 +26,7 @@ struct RowSplit {
 
 // The shard of a parameter that one rank updates.
 //
-// ZeRO splits a matrix's rows over `sharding`, and a product needs the rows of that whole group. The stage says how
+// ZeRO splits a matrix's rows over `sharding`, and a matmul needs the rows of that whole group. The stage says how
 // much of them a rank keeps between uses: operand and accumulator in stage 1, the operand in stage 2, none in stage 3.
 struct Parameter {
   ParameterSpec spec;
@@ -55,6 +39,7 @@ struct Parameter {
   Tensor accumulator;  // of the gradient over a step's microbatches, likewise
   std::size_t bucket;  // which holds `value`
   std::array<RowSplit, 2> splits;
+  int uses = 1;  // how many of this rank's layers add to its gradient for each microbatch
 
   const RowSplit& split(Level level) const { return splits.at(static_cast<std::size_t>(level)); }
 };
@@ -72,19 +57,21 @@ struct Bucket {
   Tensor rounded;  // the operands, when the compute type is not f32
   Group* summed;
   bool matrices;
+  bool decays;
   bool first_replica;  // whether this copy is the one that counts towards the gradient norm
-  Index members = 1;
-  Index awaited = 0;  // gradients of its members in this step
-  GradientSum sum;
+  Index uses = 1;      // of all its members, for each microbatch
+  Index awaited = 0;   // the uses in this step whose gradient is still to come
+  GradientReduction reduction;
 };
 
 class Parameters {
  public:
-  Parameters(const Config& config, const Place& place, Backend& backend, Groups& groups);
+  Parameters(const ParallelConfig& parallel, DType compute, const Place& place, Backend& backend, Groups& groups);
 
   // Layers declare their parameters, whose tensors exist once `allocate` has laid them all out.
-  const Parameter& add(const ParameterSpec& spec);
-  void allocate();
+  void begin_layer(std::optional<Index> block) { block_ = block; }
+  const Parameter& add(ParameterSpec spec);
+  void allocate(bool with_gradients = true);
 
   const std::deque<Parameter>& all() const { return parameters_; }
   const std::vector<Bucket>& buckets() const { return buckets_; }
@@ -97,23 +84,24 @@ class Parameters {
   Index largest_matrix(Level level) const;  // in elements, once that level has gathered it
 
   // For up to this many elements. If gradients travel in 16 bits, it takes a buffer for them from `storage`.
-  GradientSum gradient_sum(Storage& storage, Index size) const;
+  GradientReduction gradient_reduction(Storage& storage, Index size) const;
 
   std::vector<float> download(const Tensor& tensor) const;
   void set(const Parameter& parameter, std::span<const float> values);
 
-  // All ranks call this once values have changed, so that products see them.
-  void publish();
+  // All ranks call this once values have changed, so that matmuls see them.
+  void refresh_compute_weights();
 
-  // A step's gradients are summed over ranks. A bucket of matrices sets off as soon as each of them has had its last
-  // microbatch, while backward goes on, and `sum_gradients` then completes every `grad`.
+  // A step's gradients are reduced over ranks. A bucket of matrices starts its all-reduce as soon as each of them has
+  // had its last microbatch, while backward goes on, and `reduce_gradients` then completes every `grad`.
   void expect_gradients(int microbatches);
   void note_gradient(const Parameter& matrix);
-  void sum_gradients();
+  void reduce_gradients();
 
  private:
   void add_bucket(std::span<Parameter* const> members);
   void add_sharded(Parameter& parameter);
+  void add_tied_gradients();
   Bucket& new_bucket(const ParameterSpec& spec);
   static Tensor own_rows(const Parameter& parameter, const Tensor& tensor);
 
@@ -124,6 +112,10 @@ class Parameters {
   DType compute_;
   DType wire_;        // in which gradients travel
   Index zero_stage_;  // 0 without a `sharding` axis
+  bool with_gradients_ = true;
+  std::optional<Index> block_;  // of the layer that is declaring its parameters
+  Parameter* tied_ = nullptr;
+  Tensor tied_buffer_;  // receives a piece of the other stage's gradient
   Storage values_;
   Storage grads_;
   std::deque<Parameter> parameters_;

@@ -17,7 +17,7 @@ void Scatterer::allocate(Storage& storage) {
   scatters_ = parameters_.splits_rows(level_);
   if (!scatters_) return;
   const Index size = parameters_.largest_matrix(level_);
-  for (Slot& slot : slots_) slot = {storage.take(1, size, DType::f32), parameters_.gradient_sum(storage, size)};
+  for (Slot& slot : slots_) slot = {storage.take(1, size, DType::f32), parameters_.gradient_reduction(storage, size)};
 }
 
 Scatterer::Target Scatterer::open(const Parameter& matrix) {

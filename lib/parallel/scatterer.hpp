@@ -34,7 +34,7 @@ class Scatterer {
  private:
   struct Slot {
     Tensor buffer;
-    GradientSum sum;
+    GradientReduction sum;
     const Parameter* matrix = nullptr;  // whose sum is under way
   };
 

@@ -2,7 +2,7 @@
 // slice waits for its activations to travel, the next computes. Slices share each gathered weight and its gradient.
 #pragma once
 
-#include "lib/config/config.hpp"
+#include "lib/config/parallel_config.hpp"
 #include "lib/mesh/topology.hpp"
 
 namespace vit {
@@ -10,7 +10,8 @@ namespace vit {
 // How a job cuts its microbatches. All ranks have the same number of slices, of which some may be empty.
 class SlicePlan {
  public:
-  SlicePlan(const Config& config, const Mesh& mesh, int microbatches, const Placement& placement);
+  // `samples` are those of the largest microbatch, and each has `tokens`.
+  SlicePlan(const ParallelConfig& parallel, const Mesh& mesh, Index samples, Index tokens, const Placement& placement);
 
   int count() const { return count_; }
 

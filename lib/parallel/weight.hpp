@@ -11,9 +11,9 @@ namespace vit {
 // That relies on every slice passing the same yields, even an empty one, and on using a buffer before the next yield.
 class Weight {
  public:
-  Weight(Context& context, const ParameterSpec& spec) : context_(context), parameter_(context.parameters.add(spec)) {}
+  Weight(Context& context, const Parameter& parameter) : context_(context), parameter_(parameter) {}
 
-  bool is_stored() const { return !context_.gatherer.active(); }  // as it is multiplied
+  bool is_stored() const { return !context_.gatherer.active(); }  // so that nothing has to be gathered
 
   Tensor operand() const {
     if (!is_stored()) context_.slices.yield();

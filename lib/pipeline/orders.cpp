@@ -3,7 +3,7 @@
 namespace vit {
 namespace {
 
-using enum Task::Kind;
+using enum StageTask::Kind;
 
 // Microbatches visit a stage's chunks in rounds. A round has at least one for each stage where there are that many,
 // so that the first is back from the last stage when the next chunk wants it.
@@ -25,7 +25,7 @@ Order put_off_weight_gradients(const Order& whole, int microbatches, int lag) {
   Order order;
   int next = 0;
   for (const Move& move : whole) {
-    const Task& task = move.front();
+    const StageTask& task = move.front();
     order.push_back({{task.kind == backward ? backward_input : forward, task.microbatch}});
     if (task.kind == backward && task.microbatch >= lag) order.push_back({{backward_weight, next++}});
   }
@@ -57,7 +57,7 @@ Order training_order(PipelineKind kind, const PipelineShape& shape, int stage) {
     if (i < ahead) continue;
     // With chunks the stages form a ring, which keeps in step only if every move of the steady state is equally long.
     if (!has_forward || shape.chunks == 1) order.emplace_back();
-    const Task& earlier = forwards[i - ahead].front();
+    const StageTask& earlier = forwards[i - ahead].front();
     order.back().push_back({backward, earlier.microbatch, shape.chunks - 1 - earlier.chunk});
   }
   return kind == PipelineKind::zero_bubble ? put_off_weight_gradients(order, shape.microbatches, stage) : order;

@@ -13,7 +13,7 @@
 namespace vit {
 namespace {
 
-using enum Task::Kind;
+using enum StageTask::Kind;
 using enum Message::Direction;
 
 // Lends out the lowest free number.
@@ -44,7 +44,7 @@ class Player {
       tick_.clear();
       for (const int stage : std::exchange(awake, {})) try_next_move(stage);
       for (auto& [stage, step] : tick_) {
-        for (Task& task : step.tasks) awake.insert({stage, run(stage, task)});
+        for (StageTask& task : step.tasks) awake.insert({stage, run(stage, task)});
         release_sent(stages_[stage], step);
         schedule_[stage].steps.push_back(step);
       }
@@ -72,7 +72,7 @@ class Player {
   // A stream, or its gradient, between the chunk at a position in the model and the one after it.
   using Link = std::tuple<bool, int, int>;  // whether it goes forward, the microbatch, the position
 
-  std::optional<Link> link(int stage, const Task& task, bool incoming) const {
+  std::optional<Link> link(int stage, const StageTask& task, bool incoming) const {
     const int position = task.chunk * shape_.stages + stage - ((task.kind == forward) == incoming ? 1 : 0);
     if (task.kind == backward_weight || position < 0 || position + 1 >= shape_.stages * shape_.chunks)
       return std::nullopt;
@@ -85,16 +85,16 @@ class Player {
   void try_next_move(int stage) {
     if (stages_[stage].next == orders_[stage].size()) return;
     Move move = orders_[stage][stages_[stage].next];
-    for (const Task& task : move) {
+    for (const StageTask& task : move) {
       if (const std::optional<Link> input = link(stage, task, true); input && !unsent_.contains(*input)) return;
     }
-    for (Task& task : move) task.mailbox = fetch_input(stage, task);
+    for (StageTask& task : move) task.mailbox = fetch_input(stage, task);
     tick_[stage].tasks = move;
     ++stages_[stage].next;
   }
 
   // Returns the mailbox that the input is in.
-  int fetch_input(int stage, const Task& task) {
+  int fetch_input(int stage, const StageTask& task) {
     const std::optional<Link> input = link(stage, task, true);
     if (!input) return kNone;
     const int from = unsent_.extract(*input).mapped();
@@ -116,7 +116,7 @@ class Player {
   }
 
   // Gives the task its buffers, and returns the stage that its result may wake.
-  int run(int stage, Task& task) {
+  int run(int stage, StageTask& task) {
     Stage& state = stages_[stage];
 
     const std::pair key{task.microbatch, task.chunk};

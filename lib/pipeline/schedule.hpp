@@ -5,7 +5,7 @@
 #include <vector>
 
 #include "lib/comm/group.hpp"
-#include "lib/config/config.hpp"
+#include "lib/config/parallel_config.hpp"
 
 namespace vit {
 
@@ -16,7 +16,7 @@ struct PipelineShape {
   int microbatches = 1;
 };
 
-struct Task {
+struct StageTask {
   enum class Kind : std::uint8_t { forward, backward, backward_input, backward_weight };
 
   Kind kind;
@@ -37,7 +37,7 @@ struct Transfer {
 // The transfers start together, and once the receives have arrived the tasks run in turn.
 struct Step {
   std::vector<Transfer> exchange;
-  std::vector<Task> tasks;
+  std::vector<StageTask> tasks;
 };
 
 struct StageSchedule {

@@ -5,7 +5,7 @@
 namespace vit {
 
 void run_stage(const StageSchedule& schedule, Group& pipeline, const std::function<Tensor(const Transfer&)>& mailbox,
-               const std::function<void(const Task&)>& run) {
+               const std::function<void(const StageTask&)>& run) {
   std::vector<std::shared_ptr<Pending>> sending(schedule.mailboxes);  // the exchange that last sent from each
   const auto claim = [&](int number) {
     if (sending[number]) sending[number]->wait();
@@ -25,8 +25,8 @@ void run_stage(const StageSchedule& schedule, Group& pipeline, const std::functi
     *exchange = pipeline.start(messages);
     if (sends == 0) exchange->wait();
     if (sends < std::ssize(messages)) exchange->wait_for_receives();
-    for (const Task& task : step.tasks) {
-      if (task.kind != Task::Kind::backward_weight) claim(task.mailbox);
+    for (const StageTask& task : step.tasks) {
+      if (task.kind != StageTask::Kind::backward_weight) claim(task.mailbox);
       run(task);
     }
   }

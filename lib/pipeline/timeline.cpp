@@ -69,9 +69,9 @@ Index play(const Schedule& schedule, const std::function<Index(int, std::size_t,
 
 Timeline::Timeline(const Schedule& schedule) : stages(schedule.size()) {
   length = play(schedule, [&](int stage, std::size_t step, Index now) {
-    for (const Task& task : schedule[stage].steps[step].tasks) {
+    for (const StageTask& task : schedule[stage].steps[step].tasks) {
       const Index start = now;
-      now += task.kind == Task::Kind::backward ? 2 : 1;
+      now += task.kind == StageTask::Kind::backward ? 2 : 1;
       stages[stage].push_back({task, {start, now}});
     }
     return now;

@@ -16,7 +16,7 @@ Index play(const Schedule& schedule, const std::function<Index(int, std::size_t,
 
 struct Timeline {
   struct Entry {
-    Task task;
+    StageTask task;
     Range time;
   };
 

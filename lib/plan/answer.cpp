@@ -6,9 +6,10 @@
 #include <cmath>
 #include <nlohmann/json.hpp>
 
+#include "lib/base/table.hpp"
+#include "lib/base/units.hpp"
 #include "lib/config/keys.hpp"
-#include "lib/io/table.hpp"
-#include "lib/io/units.hpp"
+#include "lib/models/registry.hpp"
 
 namespace vit {
 namespace {
@@ -27,13 +28,13 @@ std::vector<std::pair<std::string, std::string>> block_of(const Config& config) 
   return block;
 }
 
-// What takes the most of a step.
-std::string bound_of(const Job& job, const Price& price) {
-  std::vector<std::pair<double, std::string>> parts{{price.spent.products, "products"},
-                                                    {price.spent.passes, "memory bandwidth"},
-                                                    {price.spent.overheads, "small operations"},
-                                                    {price.idle, "pipeline idle time"}};
-  for (const auto& [axes, seconds] : price.spent.traffic)
+// The largest part of a step's time, in words.
+std::string bound_of(const Job& job, const StepCost& cost) {
+  std::vector<std::pair<double, std::string>> parts{{cost.spent.matmuls, "matmuls"},
+                                                    {cost.spent.passes, "memory bandwidth"},
+                                                    {cost.spent.overheads, "small operations"},
+                                                    {cost.idle, "pipeline idle time"}};
+  for (const auto& [axes, seconds] : cost.spent.traffic)
     parts.emplace_back(seconds, "traffic over " + job.mesh.name(axes));
   return std::max_element(parts.begin(), parts.end())->second;
 }
@@ -56,7 +57,7 @@ std::string grid_name(const Job& job) {
 // The first microbatch is the largest, so a rank that gets none of its samples never multiplies any.
 Index ranks_without_samples(const Job& job) {
   const Mesh& mesh = job.mesh;
-  Index places = 1;  // over which a replica deals out a microbatch
+  Index places = 1;  // the number of parts into which the tensor axes split a microbatch's samples
   for (const Axis axis : mesh.mode_axes()) places *= mesh.duty(axis, Half::first).role == Role::r ? mesh.size(axis) : 1;
   const Index replicas = mesh.size(data_axes());
   Index empty = 0;
@@ -73,33 +74,33 @@ std::string format_seconds(double seconds) {
 
 std::string format_share(double share) { return fmt::format("{:.0f}%", 100 * share); }
 
-std::vector<std::string> row_of(const Job& job, const Price& price, const Yardstick& yardstick) {
-  const double rate = yardstick.samples_per_second(price);
-  const double epoch = yardstick.epoch_seconds(price);
-  const char* mark = price.all_ranks ? "" : "+";
-  return {format_seconds(price.seconds),
+std::vector<std::string> row_of(const Job& job, const StepCost& cost, const Yardstick& yardstick) {
+  const double rate = yardstick.samples_per_second(cost);
+  const double epoch = yardstick.epoch_seconds(cost);
+  const char* mark = cost.all_ranks ? "" : "+";
+  return {format_seconds(cost.seconds),
           rate < 100 ? fmt::format("{:.3g}", rate) : format_count(std::llround(rate)),
-          format_share(yardstick.share_of_peak(price)),
+          format_share(yardstick.share_of_peak(cost)),
           epoch < 60 ? format_seconds(epoch) : format_duration(epoch),
-          format_bytes(price.peak_bytes()) + mark,
-          format_bytes(price.sent) + mark,
-          format_share(price.spent.computing() / price.seconds),
-          format_share(price.spent.all_traffic() / price.seconds),
-          format_share(price.idle / price.seconds),
-          bound_of(job, price),
+          format_bytes(cost.peak_bytes()) + mark,
+          format_bytes(cost.sent) + mark,
+          format_share(cost.spent.computing() / cost.seconds),
+          format_share(cost.spent.all_traffic() / cost.seconds),
+          format_share(cost.idle / cost.seconds),
+          bound_of(job, cost),
           name_of(job) + (ranks_without_samples(job) > 0 ? " *" : "")};
 }
 
 }  // namespace
 
-Yardstick::Yardstick(const Config& config, int ranks, const Machine& machine, Index train_images)
+Yardstick::Yardstick(const Config& config, int ranks, const Machine& machine, Index train_samples)
     : batch_size(config.train.batch_size),
-      steps_per_epoch(config.data.drop_last ? std::max<Index>(1, train_images / batch_size)
-                                            : ceil_div(train_images, batch_size)) {
+      steps_per_epoch(config.data.drop_last ? std::max<Index>(1, train_samples / batch_size)
+                                            : ceil_div(train_samples, batch_size)) {
   Config alone = config;
   alone.parallel = {};
   alone.train.batch_size = 1;
-  const double flops = price(Job(alone, 1), machine).spent.flops * static_cast<double>(batch_size);
+  const double flops = step_cost(make_job(alone, 1), machine).spent.flops * static_cast<double>(batch_size);
   seconds_at_peak = flops / (ranks * machine.for_job(ranks).peak_flops(config.precision));
 }
 
@@ -122,7 +123,7 @@ std::string name_of(const Job& job) {
   return fmt::format("{}", fmt::join(parts, ", "));
 }
 
-Json layout_json(const Job& job, const Price& price, const Yardstick& yardstick) {
+Json layout_json(const Job& job, const StepCost& cost, const Yardstick& yardstick) {
   Json parallel;
   for (const auto& [key, text] : block_of(job.config)) {
     const Json value = Json::parse(text, nullptr, false);
@@ -130,62 +131,62 @@ Json layout_json(const Job& job, const Price& price, const Yardstick& yardstick)
     if (key == "topo_order" && text.starts_with('[')) parallel[key] = job.config.parallel.topo_order;
   }
   Json traffic = Json::object();
-  for (const auto& [axes, seconds] : price.spent.traffic) traffic[job.mesh.name(axes)] = seconds;
-  const Footprint& bytes = price.footprint;
+  for (const auto& [axes, seconds] : cost.spent.traffic) traffic[job.mesh.name(axes)] = seconds;
+  const Footprint& bytes = cost.footprint;
   return {{"parallel", parallel},
-          {"step_seconds", price.seconds},
-          {"samples_per_second", yardstick.samples_per_second(price)},
-          {"share_of_peak", yardstick.share_of_peak(price)},
-          {"epoch_seconds", yardstick.epoch_seconds(price)},
+          {"step_seconds", cost.seconds},
+          {"samples_per_second", yardstick.samples_per_second(cost)},
+          {"share_of_peak", yardstick.share_of_peak(cost)},
+          {"epoch_seconds", yardstick.epoch_seconds(cost)},
           {"ranks_without_samples", ranks_without_samples(job)},
-          {"peak_bytes", price.peak_bytes()},
-          {"comm_bytes", price.sent},
-          {"all_ranks", price.all_ranks},
+          {"peak_bytes", cost.peak_bytes()},
+          {"comm_bytes", cost.sent},
+          {"all_ranks", cost.all_ranks},
           {"name", name_of(job)},
-          {"bound", bound_of(job, price)},
-          {"flops", price.spent.flops},
-          {"messages", price.spent.messages},
+          {"bound", bound_of(job, cost)},
+          {"flops", cost.spent.flops},
+          {"messages", cost.spent.messages},
           {"seconds",
-           {{"products", price.spent.products},
-            {"memory", price.spent.passes},
-            {"operations", price.spent.overheads},
+           {{"products", cost.spent.matmuls},
+            {"memory", cost.spent.passes},
+            {"operations", cost.spent.overheads},
             {"traffic", traffic},
-            {"idle", price.idle}}},
+            {"idle", cost.idle}}},
           {"bytes",
            {{"parameters", bytes.parameters},
             {"gradients", bytes.gradients},
             {"optimizer", bytes.optimizer},
             {"activations", bytes.activations},
             {"buffers", bytes.buffers},
-            {"other", price.other_bytes}}}};
+            {"other", cost.other_bytes}}}};
 }
 
 std::string layouts_text(const std::vector<Candidate>& layouts, int ranks, const Yardstick& yardstick) {
   Table table({"step", "samples/s", "of peak", "epoch", "memory", "sent", "computing", "traffic", "idle", "bound by",
                "layout, slowest axis first"});
   std::vector<Index> unused;
-  for (const auto& [config, price] : layouts) {
-    const Job job(config, ranks);
-    table.add(row_of(job, price, yardstick));
+  for (const auto& [config, cost] : layouts) {
+    const Job job = make_job(config, ranks);
+    table.add(row_of(job, cost, yardstick));
     unused.push_back(ranks_without_samples(job));
   }
   std::string text =
       "Predicted for the busiest rank: the fastest layouts that fit, and the fastest of each other kind\n" +
       table.text();
-  if (!layouts.back().price.all_ranks) text += "+: not every rank was looked at, so one may have more\n";
+  if (!layouts.back().cost.all_ranks) text += "+: not every rank was looked at, so one may have more\n";
   if (*std::max_element(unused.begin(), unused.end()) > 0) text += "*: some ranks get no sample\n";
   if (unused.front() > 0) {
     text += fmt::format(
         "\nWarning: in the first layout, {} of {} ranks get no sample. Raise train.batch_size, or use fewer ranks.\n",
         format_count(unused.front()), format_count(ranks));
   }
-  const auto& [config, price] = layouts.front();
-  const Footprint& bytes = price.footprint;
+  const auto& [config, cost] = layouts.front();
+  const Footprint& bytes = cost.footprint;
   text += fmt::format(
       "\nThe first holds parameters {}, gradients {}, optimizer {}, activations {}, buffers {}. To use "
       "it:\n\nparallel:\n",
       format_bytes(bytes.parameters), format_bytes(bytes.gradients), format_bytes(bytes.optimizer),
-      format_bytes(bytes.activations), format_bytes(bytes.buffers + price.other_bytes));
+      format_bytes(bytes.activations), format_bytes(bytes.buffers + cost.other_bytes));
   for (const auto& [key, value] : block_of(config)) {
     if (key != "tp_grid" || config.parallel.tp_mode != "1d") text += fmt::format("  {}: {}\n", key, value);
   }

@@ -10,21 +10,21 @@ namespace vit {
 
 // Turns a step's time into the figures that people compare. It is the same for all layouts of a job.
 struct Yardstick {
-  Yardstick(const Config& config, int ranks, const Machine& machine, Index train_images);
+  Yardstick(const Config& config, int ranks, const Machine& machine, Index train_samples);
 
-  double samples_per_second(const Price& price) const { return static_cast<double>(batch_size) / price.seconds; }
-  double share_of_peak(const Price& price) const { return seconds_at_peak / price.seconds; }
-  double epoch_seconds(const Price& price) const { return static_cast<double>(steps_per_epoch) * price.seconds; }
+  double samples_per_second(const StepCost& cost) const { return static_cast<double>(batch_size) / cost.seconds; }
+  double share_of_peak(const StepCost& cost) const { return seconds_at_peak / cost.seconds; }
+  double epoch_seconds(const StepCost& cost) const { return static_cast<double>(steps_per_epoch) * cost.seconds; }
 
   Index batch_size;
   Index steps_per_epoch;
-  double seconds_at_peak;  // for the model's FLOPs, which leave out what a layout recomputes or repeats
+  double seconds_at_peak;  // that the model's FLOPs take, without what a layout recomputes or repeats
 };
 
-// Such as "pp 2 1f1b, dp 4, 3d 2x2x2, 8 microbatches".
+// A layout in one line, such as "pp 2 1f1b, dp 4, 3d 2x2x2, 8 microbatches".
 std::string name_of(const Job& job);
 
-nlohmann::ordered_json layout_json(const Job& job, const Price& price, const Yardstick& yardstick);
+nlohmann::ordered_json layout_json(const Job& job, const StepCost& cost, const Yardstick& yardstick);
 
 // The table, and the `parallel` block of its first layout.
 std::string layouts_text(const std::vector<Candidate>& layouts, int ranks, const Yardstick& yardstick);

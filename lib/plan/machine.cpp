@@ -8,9 +8,9 @@
 #include <map>
 
 #include "kernels/cuda/backend.hpp"
+#include "lib/base/error.hpp"
+#include "lib/base/text.hpp"
 #include "lib/config/values.hpp"
-#include "lib/io/error.hpp"
-#include "lib/io/text.hpp"
 
 namespace vit {
 namespace {
@@ -35,7 +35,7 @@ struct Text {
   static std::string show(const std::string& text) { return Path::show(text); }
 };
 
-// Written with three digits, which is more than any of them is good for.
+// A figure is written with three digits, because no measurement is more accurate than that.
 struct Figure : Real {
   static std::string show(double value) { return fmt::format("{}", std::stod(fmt::format("{:.3g}", value))); }
 };
@@ -53,11 +53,11 @@ void for_each_key(SomeMachine& machine, const Visit& visit) {
   visit("operation_us", machine.operation_us, kDelay);
   visit("memory_gb_per_second", machine.memory_gb_per_second, kRate);
   visit("dropout_giga_per_second", machine.dropout_giga_per_second, kRate);
-  visit("product_gflops.sizes", machine.product_sizes, List<Whole>{.type = kSize, .distinct = true});
+  visit("product_gflops.sizes", machine.matmul_sizes, List<Whole>{.type = kSize, .distinct = true});
   const auto name = [](Precision precision) -> std::string { return kNames.at(static_cast<std::size_t>(precision)); };
   for (const Precision precision : kPrecisions) {
-    visit("product_gflops." + name(precision), machine.at(precision).product_gflops,
-          List<Figure>{kRate, machine.product_sizes.size()});
+    visit("product_gflops." + name(precision), machine.at(precision).matmul_gflops,
+          List<Figure>{kRate, machine.matmul_sizes.size()});
   }
   for (const Precision precision : kPrecisions)
     visit("attention_gflops." + name(precision), machine.at(precision).attention_gflops, kRate);
@@ -69,8 +69,8 @@ void for_each_key(SomeMachine& machine, const Visit& visit) {
   visit("between_hosts.gb_per_second", machine.between_hosts.gb_per_second, kRate);
   if (machine.device != Device::cpu) return;
   visit("cpu.spare_core_gain", machine.cpu.spare_core_gain, Real{0, 1});
-  visit("cpu.bf16_products", machine.cpu.bf16_products, Flag{});
-  visit("cpu.always_packs", machine.cpu.always_packs, Flag{});
+  visit("cpu.bf16_products", machine.cpu.bf16_on_onednn, Flag{});
+  visit("cpu.always_packs", machine.cpu.all_on_onednn, Flag{});
 }
 
 Machine parse(std::vector<Setting> settings, const std::string& source) {
@@ -96,7 +96,7 @@ Machine parse(std::vector<Setting> settings, const std::string& source) {
   if (!missing.empty())
     throw InputError(
         fmt::format("{}: {} is missing; `vit_train measure` writes a whole machine file", source, missing[0]));
-  if (machine.product_sizes.empty() || !std::is_sorted(machine.product_sizes.begin(), machine.product_sizes.end()))
+  if (machine.matmul_sizes.empty() || !std::is_sorted(machine.matmul_sizes.begin(), machine.matmul_sizes.end()))
     throw InputError(source + ": product_gflops.sizes must list one size or more, in ascending order");
   return machine;
 }
@@ -118,21 +118,21 @@ std::string default_name(Device device) {
 
 }  // namespace
 
-double Machine::product_flops(Precision precision, Index m, Index k, Index n) const {
+double Machine::matmul_flops(Precision precision, Index m, Index k, Index n) const {
   const auto inverse = [](Index size) { return 1 / static_cast<double>(size); };
   const double side = 3 / (inverse(m) + inverse(k) + inverse(n));
-  const std::vector<double>& gflops = at(precision).product_gflops;
-  const auto above = std::lower_bound(product_sizes.begin(), product_sizes.end(), side) - product_sizes.begin();
-  if (above == 0) return 1e9 * gflops.front() * side * inverse(product_sizes.front());  // bound by memory
+  const std::vector<double>& gflops = at(precision).matmul_gflops;
+  const auto above = std::lower_bound(matmul_sizes.begin(), matmul_sizes.end(), side) - matmul_sizes.begin();
+  if (above == 0) return 1e9 * gflops.front() * side * inverse(matmul_sizes.front());  // bound by memory
   if (above == std::ssize(gflops)) return 1e9 * gflops.back();
-  // The time for a FLOP is linear in the elements for a FLOP.
-  const double low = inverse(product_sizes[above - 1]);
-  const double way = (low - 1 / side) / (low - inverse(product_sizes[above]));
+  // Between two sizes, the time per FLOP is linear in the number of elements per FLOP.
+  const double low = inverse(matmul_sizes[above - 1]);
+  const double way = (low - 1 / side) / (low - inverse(matmul_sizes[above]));
   return 1e9 / std::lerp(1 / gflops[above - 1], 1 / gflops[above], way);
 }
 
 double Machine::peak_flops(Precision precision) const {
-  const std::vector<double>& gflops = at(precision).product_gflops;
+  const std::vector<double>& gflops = at(precision).matmul_gflops;
   return 1e9 * at(precision).peak_gflops.value_or(*std::max_element(gflops.begin(), gflops.end()));
 }
 
@@ -159,7 +159,7 @@ void Machine::scale_rates(double factor) {
   memory_gb_per_second *= factor;
   dropout_giga_per_second *= factor;
   for (Rates& some : rates) {
-    for (double& gflops : some.product_gflops) gflops *= factor;
+    for (double& gflops : some.matmul_gflops) gflops *= factor;
     some.attention_gflops *= factor;
     if (some.peak_gflops) *some.peak_gflops *= factor;
   }

@@ -6,6 +6,7 @@
 #include <string>
 #include <vector>
 
+#include "kernels/cpu/matmul_memory.hpp"
 #include "lib/config/config.hpp"
 
 namespace vit {
@@ -19,14 +20,16 @@ struct Machine {
     double gb_per_second = 0;  // in each direction
   };
   struct Rates {
-    std::vector<double> product_gflops;  // for each of `product_sizes`
+    std::vector<double> matmul_gflops;  // for each of `matmul_sizes`
     double attention_gflops = 0;
-    std::optional<double> peak_gflops;  // of a data sheet
+    std::optional<double> peak_gflops;  // from a data sheet
   };
   struct Cpu {
-    double spare_core_gain = 0.9;  // what the cores of an absent rank add, against that rank
-    bool bf16_products = false;    // whether there are instructions for them
-    bool always_packs = false;     // f32 weights, and not only those that a step uses again
+    double spare_core_gain = 0.9;  // the speed that a rank gains from an absent rank's cores, as a share of its own
+    bool bf16_on_onednn = false;   // the file's `bf16_products`
+    bool all_on_onednn = false;    // the file's `always_packs`
+
+    cpu::MatMulPolicy matmul_policy() const { return {.has_tiles = !all_on_onednn, .bf16_on_onednn = bf16_on_onednn}; }
   };
 
   std::string description;
@@ -36,7 +39,7 @@ struct Machine {
   double operation_us = 0;
   double memory_gb_per_second = 0;
   double dropout_giga_per_second = 0;
-  std::vector<Index> product_sizes;  // ascending sides of square products
+  std::vector<Index> matmul_sizes;  // ascending sides of square matmuls
   std::array<Rates, kPrecisions.size()> rates;
   Link within_host;
   Link between_hosts;
@@ -45,17 +48,21 @@ struct Machine {
   Rates& at(Precision precision) { return rates.at(static_cast<std::size_t>(precision)); }
   const Rates& at(Precision precision) const { return rates.at(static_cast<std::size_t>(precision)); }
 
-  // Of an [m, k] by [k, n] product: the rate of the square one that has as many FLOPs for each element.
-  double product_flops(Precision precision, Index m, Index k, Index n) const;
+  // The FLOP/s of an [m, k] by [k, n] matmul, which are those of the square one with as many FLOPs for each element.
+  double matmul_flops(Precision precision, Index m, Index k, Index n) const;
 
-  // Without a data sheet's figure, the best rate of a product.
+  // The data sheet's FLOP/s, or else the best rate of any matmul.
   double peak_flops(Precision precision) const;
 
-  // A GPU keeps its figures. CPU ranks divide the same host's cores, memory and network.
+  // The same hosts with another number of ranks each. A GPU keeps its figures, while CPU ranks divide the host's cores,
+  // memory and network.
   Machine with_ranks_per_host(int ranks) const;
 
-  // As a job of this size finds it. CPU ranks that do not fill a host share its spare cores and memory.
+  // The machine as a job of this many ranks finds it. CPU ranks that do not fill a host share its spare cores and
+  // memory.
   Machine for_job(int ranks) const;
+
+  // How much faster a CPU rank is with the cores of `slots` ranks.
   double speedup(Index slots) const { return 1 + static_cast<double>(slots - 1) * cpu.spare_core_gain; }
   void scale_rates(double factor);
 
@@ -63,7 +70,7 @@ struct Machine {
   std::string to_yaml() const;
 };
 
-// `parallel.machine`, which is a shipped machine's name or a file. Without it, the shipped one that suits the device.
+// The shipped machine or the file that `parallel.machine` names, or else the shipped machine that suits the device.
 Machine find_machine(const Config& config);
 
 }  // namespace vit

@@ -1,7 +1,6 @@
 #include "lib/plan/measure.hpp"
 
 #include <fmt/format.h>
-#include <sys/sysinfo.h>
 
 #include <chrono>
 #include <cmath>
@@ -9,22 +8,25 @@
 #include <numeric>
 #include <utility>
 
-#include "kernels/cpu/matmul.hpp"
+#include "kernels/cpu/matmul_memory.hpp"
 #include "kernels/cuda/backend.hpp"
 #include "kernels/work.hpp"
-#include "lib/comm/host.hpp"
+#include "lib/base/error.hpp"
+#include "lib/base/units.hpp"
 #include "lib/comm/rounds.hpp"
-#include "lib/io/error.hpp"
-#include "lib/io/units.hpp"
-#include "lib/plan/price.hpp"
-#include "lib/train/equipment.hpp"
+#include "lib/engine/device_setup.hpp"
+#include "lib/engine/hosts.hpp"
+#include "lib/models/load_config.hpp"
+#include "lib/models/registry.hpp"
+#include "lib/plan/step_cost.hpp"
+#include "lib/platform/memory.hpp"
 
 namespace vit {
 namespace {
 
 constexpr Index kPoolBytes = Index{96} << 20U;  // more than a cache holds
 constexpr Index kGpuPoolBytes = Index{1} << 30U;
-constexpr double kSample = 0.005;  // seconds
+constexpr double kSample = 0.005;  // the seconds for which a probe runs in each round
 constexpr int kRounds = 10;
 
 // Runs operations on tensors that are new to the cache, as most of a step's are.
@@ -54,7 +56,7 @@ class Meter {
     backend_.run(op);
   }
 
-  // Random signs and sizes, as a GPU runs faster on zeros. The words are sound in every type.
+  // Fills the pool with random numbers, because a GPU runs faster on zeros. The bits are finite numbers in every type.
   void fill() {
     std::vector<std::uint32_t> words(Index{1} << 18U);
     const RandomStream random{0, Purpose::initial_weights};
@@ -102,7 +104,7 @@ class Meter {
   }
 
  private:
-  // Of one repeat on the slowest rank, for which a step would wait.
+  // The seconds of one repeat on the slowest rank, since a step would wait for that rank.
   double time(const Probe& probe) {
     world_.together([] {});
     const auto start = std::chrono::steady_clock::now();
@@ -125,8 +127,8 @@ class Meter {
   double operations_ = 0;
 };
 
-// A layer's three products. Results go to a tensor of their own, so that the operands stay as they are.
-void products(Meter& meter, const Tensor& results, Index size, DType dtype) {
+// A layer's three matmuls. Results go to a tensor of their own, so that the operands stay as they are.
+void matmuls(Meter& meter, const Tensor& results, Index size, DType dtype) {
   const auto result = [&](DType type) { return Tensor{results.data, type, size, size}; };
   const Tensor x = meter.take(size, size, dtype);
   const Tensor w = meter.take(size, size, dtype);
@@ -143,13 +145,15 @@ void attention(Meter& meter, Arena& results, Index samples, DType dtype) {
   const Arena::Scope scope(results);
   const Tensor qkv = meter.take(samples * kTokens, kHeads * 3 * kDim, dtype);
   const Tensor d_qkv = results.take(qkv.rows, qkv.cols, dtype);
+  const auto views = [](const Tensor& all) {
+    return Qkv{{all, 0, 3 * kDim}, {all, kDim, 3 * kDim}, {all, 2 * kDim, 3 * kDim}};
+  };
   const Attention op{.shape = {{0, samples}, {0, kHeads}, {0, kTokens}, {0, kTokens}, kHeads, kTokens, kDim},
-                     .queries = qkv,
-                     .keys = qkv,
+                     .qkv = views(qkv),
                      .out = results.take(qkv.rows, kHeads * kDim, dtype),
                      .log_sum_exp = results.take(samples * kHeads, kTokens, DType::f32)};
   meter.run(op);
-  meter.run(AttentionBackward{op, meter.take(qkv.rows, op.out.cols, dtype), d_qkv, d_qkv});
+  meter.run(AttentionBackward{op, meter.take(qkv.rows, op.out.cols, dtype), views(d_qkv)});
 }
 
 void passes(Meter& meter, Index rows) {
@@ -171,7 +175,7 @@ void dropout(Meter& meter, Index rows) {
   meter.run(Copy{.from = meter.take(rows, kCols),
                  .to = meter.take(rows, kCols),
                  .dropout = {0.1F, {}, meter.state()},
-                 .window = {0, {0, rows}, rows, 0, kCols}});
+                 .offset = {0, {0, rows}, rows, 0, kCols}});
 }
 
 // The ranks of this host, and one rank of each host.
@@ -196,13 +200,12 @@ double seconds_on(clockid_t clock) {
 }
 
 Index host_memory() {
-  struct sysinfo info {};
-  sysinfo(&info);
-  const auto all = static_cast<Index>(info.totalram * info.mem_unit);
+  const Index all = host_ram_bytes();
   return std::min(all, cgroup_limit().value_or(CgroupLimit{all, 0}).bytes);
 }
 
-// Fills in a machine's rates. Each probe comes with what to make of its time, and may use the figures before it.
+// Fills in a machine's rates. Each probe comes with a function that turns its time into a figure, which may use the
+// figures of the probes before it.
 class Survey {
  public:
   Survey(Machine& machine, Backend& backend, const World& world)
@@ -224,8 +227,8 @@ class Survey {
         });
   }
 
-  // Sizes grow until a product takes long, or has no room.
-  void add_products() {
+  // Sizes grow until a matmul takes long, or has no room.
+  void add_matmuls() {
     constexpr std::array kMeasured{Precision::fp32, Precision::bf16, Precision::fp16};
     meter_.fill();
     const Tensor result = results_.take(1, meter_.room() / 64 * 9, DType::u8);
@@ -233,10 +236,10 @@ class Survey {
     for (Index size = 16; 4 * size * size <= result.bytes(); size *= size == 16 ? 3 : 2) {
       if (size > 384 && slowest > 4 * kSample) break;
       slowest = 0;
-      machine_.product_sizes.push_back(size);
+      machine_.matmul_sizes.push_back(size);
       for (const Precision precision : kMeasured) {
-        std::vector<double>& gflops = machine_.at(precision).product_gflops;
-        add([=, this] { products(meter_, result, size, operand_type(precision)); },
+        std::vector<double>& gflops = machine_.at(precision).matmul_gflops;
+        add([=, this] { matmuls(meter_, result, size, operand_type(precision)); },
             [this, &gflops](const Probe& probe) { gflops.push_back(giga(probe.each.flops, probe, 0)); });
         slowest = std::max(slowest, probes_.back().first.seconds());
       }
@@ -253,7 +256,7 @@ class Survey {
     if (ranks.size() == 1) return;
     if (!zeros_.given()) zeros_ = results_.take(1, meter_.room() / 96, DType::f32);
     Transport* transport = transports_.emplace_back(connect(ranks)).get();
-    const auto sum = [this, transport](Index size) {
+    const auto reduce = [this, transport](Index size) {
       backend_.run(Zero{zeros_.col_range({0, size})});  // so that it is in this rank's cache, as a result would be
       transport->wait(transport->start(all_reduce(zeros_.col_range({0, size}))));
     };
@@ -261,32 +264,30 @@ class Survey {
     const double sent = 2 * static_cast<double>(zeros_.bytes()) * (members - 1) / members;
     const double hops =
         2 * (machine_.device == Device::cpu ? count_levels(static_cast<int>(ranks.size())) : std::log2(members));
-    add([sum] { sum(16); }, [hops, &link](const Probe& probe) { link.latency_us = 1e6 * probe.seconds() / hops; });
-    add([sum, this] { sum(zeros_.cols); },
+    add([reduce] { reduce(16); },
+        [hops, &link](const Probe& probe) { link.latency_us = 1e6 * probe.seconds() / hops; });
+    add([reduce, this] { reduce(zeros_.cols); },
         [sent, &link](const Probe& probe) { link.gb_per_second = 1e-9 * sent / probe.seconds(); });
   }
 
   // On a CPU, operations push one another's data out of the caches, and ranks drift apart. So the rates are finally
-  // scaled to give the true time of a whole data-parallel step.
+  // scaled to give the true time of a whole data-parallel step of a small model.
   void add_step(const Connect& connect, const World& world) {
-    Config config;
-    config.model = {.patch_size = 3,
-                    .hidden_size = 288,
-                    .num_hidden_layers = 4,
-                    .num_attention_heads = 6,
-                    .intermediate_size = 1152};
-    config.train.batch_size = Index{10} * world.size();
-    const Job& job = job_.emplace(config, world.size());
-    worker_.emplace(job, world.rank(), backend_, connect, rehearse(job, world.rank()).arenas);
+    constexpr Index kRows = 1000;  // of a rank's stream, which are enough for the matmuls to reach their rate
+    Config config = load_config(std::nullopt, {"model.hidden_size=288", "model.num_hidden_layers=4",
+                                               "model.num_attention_heads=6", "model.intermediate_size=1152"});
+    config.train.batch_size = ceil_div(kRows, model_of(config).stream(config).tokens) * world.size();
+    const Job& job = job_.emplace(make_job(config, world.size()));
+    worker_.emplace(job, world.rank(), backend_, connect, dry_run(job, world.rank()).arenas);
     add([this, &job] { worker_->step({.size = job.config.train.batch_size}, 1, 0); },
         [this, &job](const Probe& probe) {
-          const Spent spent = price(job, machine_).spent;
+          const Spent spent = step_cost(job, machine_).spent;
           machine_.scale_rates(spent.computing() /
                                std::max(probe.seconds() - spent.all_traffic(), probe.seconds() / 10));
         });
   }
 
-  // In rounds, so that a machine whose speed drifts gives all figures from the same moments.
+  // The probes take turns, so that a machine whose speed drifts gives all figures from the same moments.
   void run() {
     for (int round = 0; round < kRounds; ++round) {
       meter_.fill();
@@ -294,10 +295,10 @@ class Survey {
     }
     for (const auto& [probe, use] : probes_) use(probe);
 
-    // A backend has TF32 or exact products, not both. Tensor cores run TF32 at half the 16-bit rate.
-    std::vector<double>& tf32 = (machine_.at(Precision::tf32) = machine_.at(Precision::fp32)).product_gflops;
+    // A backend has TF32 or exact matmuls, not both. Tensor cores run TF32 at half the 16-bit rate.
+    std::vector<double>& tf32 = (machine_.at(Precision::tf32) = machine_.at(Precision::fp32)).matmul_gflops;
     if (!backend_.accelerates(Precision::tf32)) return;
-    for (std::size_t i = 0; i < tf32.size(); ++i) tf32[i] = machine_.at(Precision::fp16).product_gflops[i] / 2;
+    for (std::size_t i = 0; i < tf32.size(); ++i) tf32[i] = machine_.at(Precision::fp16).matmul_gflops[i] / 2;
   }
 
  private:
@@ -306,7 +307,7 @@ class Survey {
 
   void add(const std::function<void()>& work, const Use& use) { probes_.emplace_back(meter_.prepare(work), use); }
 
-  // Billions of `count` a second, in the time that a Clock would not charge for otherwise.
+  // Billions of `count` a second, leaving out the time that the SimulatedBackend charges for separately.
   double giga(double count, const Probe& probe, double passed_bytes) const {
     const double known = probe.operations * machine_.operation_us * 1e-6 +
                          (passed_bytes > 0 ? passed_bytes / (machine_.memory_gb_per_second * 1e9) : 0);
@@ -332,8 +333,10 @@ std::string measure_machine(const Config& config, const World& world) {
   const auto [near, far] = neighbours(world);
   Config half = config;
   half.precision = Precision::bf16;  // lets a GPU use cuDNN
-  const Equipment equipment = equip(half, world, world.connector(), cores.threads, {}, 2 * kGpuPoolBytes);
-  Backend& backend = *equipment.backend;
+  half.parallel = {};                // the config's layout plays no part
+  const Job job = make_job(half, world.size());
+  const DeviceSetup setup = set_up_device(job, world, world.connector(), cores.threads, {}, 2 * kGpuPoolBytes);
+  Backend& backend = *setup.backend;
 
   Machine machine;
   machine.description =
@@ -341,17 +344,18 @@ std::string measure_machine(const Config& config, const World& world) {
                   backend.description(), near.size() > 1 ? "" : "; links within a host are assumed",
                   far.size() > 1 ? "" : "; links between hosts are assumed");
   // One process with many threads stands for as many ranks.
-  const int slots = equipment.on_cpu && world.size() == 1 ? cores.threads : 1;
+  const int slots = setup.on_cpu && world.size() == 1 ? cores.threads : 1;
   const int ranks = slots * cores.ranks;
   machine.ranks_per_host = ranks;
   machine.between_hosts = {10, 12.5 / ranks};
-  if (equipment.on_cpu) {
+  if (setup.on_cpu) {
     constexpr Index kIdleRank = Index{32} << 20U;
     check_host_memory(world, 4 * kPoolBytes);
     machine.memory_gib = static_cast<double>(host_memory() - ranks * kIdleRank) * 0x1p-30 / ranks;
     machine.within_host = {1, 5};
-    machine.cpu.bf16_products = backend.accelerates(Precision::bf16) && !cpu::multiplies_in_tiles(DType::bf16);
-    machine.cpu.always_packs = !cpu::multiplies_in_tiles(DType::f32);
+    const auto policy = cpu::MatMulPolicy::of_this_cpu();
+    machine.cpu.bf16_on_onednn = policy.bf16_on_onednn;
+    machine.cpu.all_on_onednn = !policy.has_tiles;
   } else {
     constexpr double kUsable = 0.95;  // NCCL and the backend take the rest
     const auto place = std::find(near.begin(), near.end(), world.rank()) - near.begin();
@@ -362,15 +366,15 @@ std::string measure_machine(const Config& config, const World& world) {
 
   Survey survey(machine, backend, world);
   survey.add_passes();
-  survey.add_products();
-  survey.add_link(machine.within_host, equipment.connect, near);
-  survey.add_link(machine.between_hosts, equipment.connect, far);
-  if (equipment.on_cpu) survey.add_step(equipment.connect, world);
+  survey.add_matmuls();
+  survey.add_link(machine.within_host, setup.connect, near);
+  survey.add_link(machine.between_hosts, setup.connect, far);
+  if (setup.on_cpu) survey.add_step(setup.connect, world);
   const double start = seconds_on(CLOCK_MONOTONIC);
   const double start_on_core = seconds_on(CLOCK_THREAD_CPUTIME_ID);
   World::guard([&] { survey.run(); });
   const double on_core = seconds_on(CLOCK_THREAD_CPUTIME_ID) - start_on_core;
-  if (equipment.on_cpu && on_core < 0.8 * (seconds_on(CLOCK_MONOTONIC) - start))
+  if (setup.on_cpu && on_core < 0.8 * (seconds_on(CLOCK_MONOTONIC) - start))
     machine.description += "; the cores were shared, so the rates are low";
   machine.scale_rates(1 / machine.speedup(slots));
   return machine.to_yaml();

@@ -6,11 +6,12 @@
 #include <bit>
 #include <nlohmann/json.hpp>
 
-#include "lib/io/error.hpp"
-#include "lib/io/json.hpp"
-#include "lib/io/units.hpp"
+#include "lib/base/error.hpp"
+#include "lib/base/json.hpp"
+#include "lib/base/units.hpp"
+#include "lib/engine/summary.hpp"
+#include "lib/models/registry.hpp"
 #include "lib/plan/answer.hpp"
-#include "lib/train/summary.hpp"
 
 namespace vit {
 namespace {
@@ -18,9 +19,11 @@ namespace {
 using Json = nlohmann::ordered_json;
 
 constexpr Index kMostRanks = Index{1} << 20U;
-constexpr Index kCifarImages = 50'000;
 
-// Any mode gives the number, and the errors of the other keys.
+// The simulated operations for finding the busiest ranks, which take a second or two. The best layouts get them first.
+constexpr Index kAllRanksBudget = 10'000'000;
+
+// The number of ranks does not depend on the tensor mode, which may still be `auto`. Other keys are checked as usual.
 int count_ranks(Config config, std::optional<int> ranks) {
   config.parallel.tp_mode = "1d";
   config.parallel.tp_depth.reset();
@@ -54,15 +57,15 @@ Found checked_search(const Config& config, int ranks, const LayoutKeys& fixed, c
     const bool shapes_mesh = key.starts_with("tp_") || key.ends_with("_size") || key == "topo_order";
     if (shapes_mesh && config.origins.contains(full_key(key))) quotes.push_back(config.quote(full_key(key)));
   }
-  if (quotes.empty()) throw std::length_error("no block could be rehearsed");
+  if (quotes.empty()) throw std::length_error("no layout survived its dry run");
   throw InputError(
       fmt::format("this model has no layout on {} in which {}", counted(ranks, "rank"), fmt::join(quotes, ", and ")));
 } catch (const std::length_error&) {
   throw InputError("a step of this model, at this train.batch_size, needs more memory than any machine has");
 }
 
-// Tries 2, 3, 4, 6, 8, 12 and so on, times the fixed degrees, from where the model's state alone would fit.
-// Returns 0 if none does.
+// A number of ranks on which the job fits, or 0. It tries 2, 3, 4, 6, 8, 12 and so on, times the fixed parallel sizes,
+// and starts where the weights, gradients and optimizer state alone would fit.
 int ranks_that_fit(const Config& config, int ranks, const LayoutKeys& fixed, const Machine& machine) {
   constexpr int kMostTries = 10;
   const ParallelConfig& parallel = config.parallel;
@@ -76,8 +79,8 @@ int ranks_that_fit(const Config& config, int ranks, const LayoutKeys& fixed, con
   }
   Config alone = config;
   alone.parallel = {};
-  const Index slots = std::ssize(Optimizer::slot_names(config)) + 1;  // with the gradient
-  const double state = 4.0 * static_cast<double>(slots) * static_cast<double>(count_parameters(Job(alone, 1)));
+  const Index slots = std::ssize(Optimizer::slot_names(config.optimizer, config.train)) + 1;  // with the gradient
+  const double state = 4.0 * static_cast<double>(slots) * static_cast<double>(count_parameters(make_job(alone, 1)));
 
   int tries = 0;
   for (Index times = 2; times * unit <= kMostRanks && tries < kMostTries;
@@ -94,11 +97,22 @@ int ranks_that_fit(const Config& config, int ranks, const LayoutKeys& fixed, con
   return 0;
 }
 
-// The images of an epoch, if the config says. The planner reads no data.
-std::optional<Index> known_train_images(const Config& config) {
-  if (config.data.source != DataSource::generated) return config.data.max_train_images;
-  const Index generated = std::max(kGeneratedImages, config.train.batch_size);
-  return std::min(generated, config.data.max_train_images.value_or(generated));
+struct Epoch {
+  Index samples;
+  std::string note;  // says so if the number is only an example
+};
+
+// The planner reads no data. If neither a flag nor the config gives an epoch's length, it takes a familiar one.
+Epoch epoch_of(const Config& config, const PlanQuestion& question) {
+  constexpr Index kExampleSamples = 50'000;
+  constexpr Index kExampleTokens = 1'000'000'000;
+  const Model& model = model_of(config);
+  const std::optional<Index> known =
+      question.train_samples ? question.train_samples : model.task().known_train_samples(config);
+  if (known) return {*known, ""};
+  const std::string advice = ". --train-samples gives your own number";
+  if (!model.task().batch_shape(config).target_per_token) return {kExampleSamples, ", as in CIFAR-10" + advice};
+  return {ceil_div(kExampleTokens, model.stream(config).tokens), ", which hold a billion tokens" + advice};
 }
 
 }  // namespace
@@ -117,47 +131,46 @@ std::string plan_layouts(Config config, const PlanQuestion& question, bool json)
   if (question.ranks_per_host) machine = machine.with_ranks_per_host(*question.ranks_per_host);
   const Index memory = machine.for_job(ranks).memory_bytes();
   Found found = checked_search(config, ranks, fixed, machine);
-  Index budget = 10'000'000;  // a second or two, which the best layouts get first
-  for (auto& [chosen, price] : found.layouts) price = over_all_ranks(price, Job(chosen, ranks), machine, budget);
+  Index budget = kAllRanksBudget;
+  for (auto& [chosen, cost] : found.layouts) cost = over_all_ranks(cost, make_job(chosen, ranks), machine, budget);
   const int needed = found.leanest ? ranks_that_fit(config, ranks, fixed, machine) : 0;
-  const std::optional<Index> known = question.train_images ? question.train_images : known_train_images(config);
-  const Index images = known.value_or(kCifarImages);
-  const Yardstick yardstick(config, ranks, machine, images);
+  const Epoch epoch = epoch_of(config, question);
+  const Yardstick yardstick(config, ranks, machine, epoch.samples);
 
   if (json) {
-    Json answer{{"machine", machine.description},
-                {"ranks_per_host", machine.ranks_per_host},
-                {"memory_bytes", memory},
-                {"train_images", images},
+    Json answer{{"machine", machine.description}, {"ranks_per_host", machine.ranks_per_host},
+                {"memory_bytes", memory},         {"train_samples", epoch.samples},
+                {"train_images", epoch.samples},  // the same number under its released name
                 {"layouts", Json::array()}};
-    for (const auto& [chosen, price] : found.layouts)
-      answer["layouts"].push_back(layout_json(Job(chosen, ranks), price, yardstick));
+    for (const auto& [chosen, cost] : found.layouts)
+      answer["layouts"].push_back(layout_json(make_job(chosen, ranks), cost, yardstick));
     if (found.leanest) answer["ranks_needed"] = needed > 0 ? Json(needed) : Json();
     return json_line(answer) + "\n";
   }
 
+  const Model& model = model_of(config);
+  const char* sample = model.task().words().sample;
   std::string text = fmt::format(
       "machine  {}\n{}ranks    {} on {}, with {} each\njob      {} parameters, {} tokens, {} in a batch, {}\n",
       machine.description,
       config.parallel.machine ? "" : "         This is a default. Set parallel.machine, or see `vit_train measure`\n",
       format_count(ranks), counted(ceil_div(ranks, machine.ranks_per_host), "host"), format_bytes(memory),
-      format_count(count_parameters(Job((found.leanest ? *found.leanest : found.layouts[0]).config, ranks))),
-      config.model.tokens(), counted(config.train.batch_size, "image"), config.show("precision"));
-  text += fmt::format("epoch    {}{}\n", counted(images, "image"),
-                      known ? "" : ", as in CIFAR-10. --train-images gives your own number");
+      format_count(count_parameters(make_job((found.leanest ? *found.leanest : found.layouts[0]).config, ranks))),
+      model.stream(config).tokens, counted(config.train.batch_size, sample), config.show("precision"));
+  text += fmt::format("epoch    {}{}\n", counted(epoch.samples, sample), epoch.note);
   if (!fixed.empty()) text += fmt::format("fixed    {}\n", fmt::join(fixed, ", "));
   if (!found.leanest) return text + "\n" + layouts_text(found.layouts, ranks, yardstick);
-  return text + fmt::format("\nNothing fits. The leanest layout needs {}: {}\n{}\n",
-                            format_bytes(found.leanest->price.peak_bytes()), name_of(Job(found.leanest->config, ranks)),
-                            needed > 0
-                                ? fmt::format("It would fit on {} ranks. Not every smaller number was tried.", needed)
+  return text +
+         fmt::format("\nNothing fits. The leanest layout needs {}: {}\n{}\n",
+                     format_bytes(found.leanest->cost.peak_bytes()), name_of(make_job(found.leanest->config, ranks)),
+                     needed > 0 ? fmt::format("It would fit on {} ranks. Not every smaller number was tried.", needed)
                                 : "No larger number of ranks that was tried fits either.");
 }
 
 void choose_tensor_mode(Config& config, std::optional<int> ranks, const World& world) {
   ParallelConfig& parallel = config.parallel;
-  const bool is_auto = parallel.tp_mode == "auto";  // ranks whose configs differ find that out later
-  std::array<Index, 4> choice{};                    // the mode's row, and its grid
+  const bool is_auto = parallel.tp_mode == "auto";  // a later check finds ranks whose configs differ
+  std::array<Index, 4> choice{};                    // the mode's index in `modes()`, and its grid
   world.together([&] {
     if (world.rank() != 0 || !is_auto) return;
     LayoutKeys fixed = layout_keys();
@@ -167,7 +180,7 @@ void choose_tensor_mode(Config& config, std::optional<int> ranks, const World& w
       config.warnings.push_back(
           fmt::format("no tensor mode is predicted to fit, so the leanest is used, with {} on a rank; `vit_train plan` "
                       "searches the other keys too",
-                      format_bytes(found.leanest->price.peak_bytes())));
+                      format_bytes(found.leanest->cost.peak_bytes())));
     }
     const ParallelConfig& chosen = (found.leanest ? *found.leanest : found.layouts.front()).config.parallel;
     choice[0] = find_mode(chosen.tp_mode, chosen.sequence_parallel) - modes().data();

@@ -9,11 +9,11 @@
 
 namespace vit {
 
-// `plan`'s flags. What is left out follows from the config and the machine.
+// The flags of `plan`. Those that are left out follow from the config and the machine.
 struct PlanQuestion {
   std::optional<int> ranks;
   std::optional<int> ranks_per_host;
-  std::optional<Index> train_images;  // in an epoch
+  std::optional<Index> train_samples;  // in an epoch
 };
 
 // The best layouts, as a table or as JSON. Keys of `parallel` that were given by --set stay fixed.

@@ -4,12 +4,12 @@
 #include <fmt/ranges.h>
 
 #include "kernels/ops.hpp"
+#include "lib/base/error.hpp"
+#include "lib/base/table.hpp"
+#include "lib/base/text.hpp"
+#include "lib/base/units.hpp"
 #include "lib/config/values.hpp"
-#include "lib/io/error.hpp"
-#include "lib/io/table.hpp"
-#include "lib/io/text.hpp"
-#include "lib/io/units.hpp"
-#include "lib/parallel/product_cost.hpp"
+#include "lib/parallel/matmul_cost.hpp"
 
 namespace vit {
 namespace {
@@ -24,7 +24,7 @@ constexpr Index kLargest = Index{1} << 20U;
 
 Sizes read_sizes(const char* flag, const std::string& text, Index least = 1) {
   Sizes sizes;
-  double product = 1;
+  double elements = 1;
   for (std::size_t begin = 0, end = 0; end != std::string::npos; begin = end + 1) {
     end = text.find_first_of("xX,", begin);
     try {
@@ -33,13 +33,13 @@ Sizes read_sizes(const char* flag, const std::string& text, Index least = 1) {
     } catch (const values::BadValue& error) {
       refuse(flag, text, fmt::format("and each of its sizes {}", error.what()));
     }
-    product *= static_cast<double>(sizes.back());
+    elements *= static_cast<double>(sizes.back());
   }
-  if (product > 0x1p50) refuse(flag, text, "which is more than any machine holds");
+  if (elements > 0x1p50) refuse(flag, text, "which is more than any machine holds");
   return sizes;
 }
 
-Sliding read_window(const ConvQuestion& question, const Sizes& input, const Sizes& weight) {
+ConvGeometry read_geometry(const ConvQuestion& question, const Sizes& input, const Sizes& weight) {
   if (input.size() < 3 || input.size() > 5)
     refuse("--input", question.input, "and must give samples, channels and 1 to 3 spatial sizes, as in 64x3x32x32");
   const std::size_t dims = input.size() - 2;
@@ -57,19 +57,19 @@ Sliding read_window(const ConvQuestion& question, const Sizes& input, const Size
   };
   const Sizes stride = for_each_dim("--stride", question.stride, 1);
   const Sizes padding = for_each_dim("--padding", question.padding, 0);
-  Sliding window;
+  ConvGeometry geometry;
   double output = static_cast<double>(input[0]) * static_cast<double>(weight[0]);
   for (std::size_t i = 0, dim = 3 - dims; i < dims; ++i, ++dim) {
-    window.input[dim] = input[2 + i];
-    window.kernel[dim] = weight[2 + i];
-    window.stride[dim] = stride[i];
-    window.padding[dim] = padding[i];
+    geometry.input[dim] = input[2 + i];
+    geometry.kernel[dim] = weight[2 + i];
+    geometry.stride[dim] = stride[i];
+    geometry.padding[dim] = padding[i];
     if (weight[2 + i] > input[2 + i] + 2 * padding[i])
       refuse("--weight", question.weight, "whose kernel is larger than the padded input");
-    output *= static_cast<double>(window.output(dim));
+    output *= static_cast<double>(geometry.output(dim));
   }
   if (output > 0x1p50) refuse("--weight", question.weight, "whose output is more than any machine holds");
-  return window;
+  return geometry;
 }
 
 Mesh read_mesh(const std::string& text) {
@@ -85,7 +85,7 @@ Mesh read_mesh(const std::string& text) {
 void plan_conv(const ConvQuestion& question, bool json, std::ostream& out) {
   const Sizes input = read_sizes("--input", question.input);
   const Sizes weight = read_sizes("--weight", question.weight);
-  const Sliding window = read_window(question, input, weight);
+  const ConvGeometry geometry = read_geometry(question, input, weight);
   const Mesh mesh = read_mesh(question.mesh);
   const Place busiest(mesh, 0);
   const Range samples{0, input[0]};
@@ -93,10 +93,10 @@ void plan_conv(const ConvQuestion& question, bool json, std::ostream& out) {
   Table table({"output = input x weight", "forward FLOPs", "backward FLOPs", "parameters", "activations", "sent"});
   std::vector<std::string> objects;
   for (const ConvStrategy& strategy : conv_strategies()) {
-    const ProductPlan plan(busiest, conv_roles(mesh, strategy, Overlap::windows), {input[1]}, {weight[0]},
-                           window.taps());
-    const ProductCost cost(busiest, plan, {samples, {0, window.inputs()}}, {samples, {0, window.outputs()}},
-                           question.bias);
+    const MatmulPlan plan(busiest, conv_roles(mesh, strategy, Overlap::windows), {input[1]}, {weight[0]},
+                          geometry.taps());
+    const MatmulCost cost(busiest, plan, {samples, {0, geometry.inputs()}}, {samples, {0, geometry.outputs()}},
+                          question.bias);
     const double sent = cost.y_sent + cost.dx_sent + cost.dw_sent;
     const auto bytes = [](double count) { return format_bytes(static_cast<Index>(count)); };
     table.add({strategy.name, fmt::format("{:.3g}", cost.flops), fmt::format("{:.3g}", 2 * cost.flops),

@@ -5,7 +5,7 @@
 
 namespace vit {
 
-// As typed: sizes joined by x, in PyTorch's order.
+// The flags of `plan-conv`, as they were typed: sizes joined by x, in PyTorch's order.
 struct ConvQuestion {
   std::string input;   // samples, channels, and 1 to 3 spatial sizes
   std::string weight;  // output channels, input channels, and the kernel's sizes

@@ -4,11 +4,15 @@
 #include <utility>
 
 #include "lib/config/values.hpp"
+#include "lib/models/registry.hpp"
 
 namespace vit {
 namespace {
 
-constexpr int kLongestAxis = 256;  // of `sep` or a tensor grid; longer ones are slow to price, and to run
+constexpr int kLongestAxis = 256;  // of `sep` or a tensor grid; longer ones are slow to simulate, and to run
+constexpr Index kMostChunks = 8;   // of a stage; more would save little idle time, and each adds traffic
+
+bool has_depth(const Mode& mode) { return mode.axes[0].name == "depth"; }
 
 std::vector<int> divisors(int number) {
   std::vector<int> found;
@@ -59,28 +63,34 @@ MeshChoice MeshChoice::plain() const {
     }
   }
   if (plain.tp() == 1) plain.mode = 0;
-  if (modes()[plain.mode].axes[0].name != "depth") return plain;
+  if (!has_depth(modes()[plain.mode])) return plain;
+  // The depth has become `dp`, which leaves a 2D grid.
   plain.mode = find_mode("2d", false) - modes().data();
   std::rotate(&size(Axis::tp0), &size(Axis::tp1), plain.sizes.end());
   return plain;
 }
 
 Space::Space(const Config& config, int ranks, const LayoutKeys& fixed)
-    : config_(config), given_(config.parallel), fixed_(fixed), ranks_(ranks), divisors_(divisors(ranks)) {}
+    : config_(config),
+      given_(config.parallel),
+      fixed_(fixed),
+      ranks_(ranks),
+      tokens_(model_of(config).stream(config).tokens),
+      divisors_(divisors(ranks)) {}
 
 std::vector<MeshChoice> Space::seeds() const {
   std::vector<MeshChoice> seeds;
   for (std::size_t mode = 0; mode < modes().size(); ++mode) {
-    for (const int tp : degrees("tp_size", given_.tp_size, ranks_)) {
+    for (const int tp : sizes_for("tp_size", given_.tp_size, ranks_)) {
       std::vector<MeshChoice> meshes;
-      for (const int pp : degrees("pp_size", given_.pp_size, ranks_ / tp)) {
+      for (const int pp : sizes_for("pp_size", given_.pp_size, ranks_ / tp)) {
         if (const std::optional<MeshChoice> choice = seed(mode, tp, pp)) meshes.push_back(*choice);
       }
       if (meshes.empty()) continue;
       for (MeshChoice choice : {meshes.front(), meshes[meshes.size() / 2], meshes.back()}) {
-        seeds.push_back(spelled(choice.keeping({.inputs = true, .weights = true})));  // sends the least
+        seeds.push_back(normalised(choice.keeping({.inputs = true, .weights = true})));  // sends the least
         choice.stage = 3;
-        seeds.push_back(spelled(choice));  // holds the least
+        seeds.push_back(normalised(choice));  // holds the least
       }
     }
   }
@@ -92,7 +102,7 @@ std::vector<MeshChoice> Space::neighbours(const MeshChoice& choice) const {
   const auto add = [&](const auto& change) {
     MeshChoice other = choice;
     change(other);
-    if (allows(other)) found.push_back(spelled(other));
+    if (allows(other)) found.push_back(normalised(other));
   };
   for (std::size_t from = 0; from < kAxisCount; ++from) {
     for (int factor = 2, left = choice.sizes.at(from); left > 1; ++factor) {
@@ -132,8 +142,8 @@ std::vector<Tuning> Space::tunings(const MeshChoice& choice, int microbatches) c
   if (is_fixed("virtual_pp_size") && given_.virtual_pp_size > 1) {
     schedules = {{interleaved, given_.virtual_pp_size}};
   } else if (choice[Axis::pp] > 1) {
-    schedules = {{one_f_one_b, 1}, {zero_bubble, 1}};  // gpipe is idle for as long as the first, and holds more
-    for (Index chunks = 2; chunks <= std::min<Index>(most_chunks, 8) && !is_fixed("virtual_pp_size"); ++chunks)
+    schedules = {{one_f_one_b, 1}, {zero_bubble, 1}};  // gpipe is idle for as long as 1f1b, and holds more
+    for (Index chunks = 2; chunks <= std::min(most_chunks, kMostChunks) && !is_fixed("virtual_pp_size"); ++chunks)
       schedules.emplace_back(interleaved, chunks);
   }
   if (is_fixed("pp_schedule"))
@@ -175,7 +185,7 @@ Config Space::config_of(const MeshChoice& choice, const std::optional<Tuning>& t
   return config;
 }
 
-std::vector<int> Space::degrees(const char* key, Index given, int room) const {
+std::vector<int> Space::sizes_for(const char* key, Index given, int room) const {
   std::vector<int> found = divisors_;
   std::erase_if(found, [&](int size) { return room % size != 0 || !agrees(key, given, size); });
   return found;
@@ -193,9 +203,9 @@ std::optional<MeshChoice> Space::seed(std::size_t mode, int tp, int pp) const {
   if (std::ssize(grid) != axes || std::reduce(grid.begin(), grid.end(), 1.0, std::multiplies()) != tp) return {};
   grid.resize(tensor_axes().size(), 1);
   do {  // the first order of the sides may be another layout's spelling
-    for (const int sep : degrees("sep_size", given_.sep_size, ranks_ / tp / pp)) {
+    for (const int sep : sizes_for("sep_size", given_.sep_size, ranks_ / tp / pp)) {
       const int data = ranks_ / tp / pp / sep;
-      for (const int dp : degrees("dp_size", given_.dp_size.value_or(1), data)) {
+      for (const int dp : sizes_for("dp_size", given_.dp_size.value_or(1), data)) {
         const MeshChoice choice{mode, {pp, dp, data / dp, sep, grid[0], grid[1], grid[2]}};
         if (allows(choice)) return choice;
       }
@@ -204,12 +214,12 @@ std::optional<MeshChoice> Space::seed(std::size_t mode, int tp, int pp) const {
   return {};
 }
 
-// Unless it was asked for, a grid with a side of 1 is left out if other keys spell the same layout.
+// A grid with a side of 1 may be another layout in disguise, which keys that are not fixed can spell more plainly.
 bool Space::is_simplest(const MeshChoice& choice) const {
   if (choice.tp() == 1) return choice.mode == 0;
   const std::vector<ModeAxis>& axes = modes()[choice.mode].axes;
   const std::vector<Index> grid = choice.grid();
-  if (axes[0].name == "depth" && (grid[0] == 1 || grid[0] == choice.tp())) return false;
+  if (has_depth(modes()[choice.mode]) && (grid[0] == 1 || grid[0] == choice.tp())) return false;
   if (choice.has_full_grid() || is_fixed("tp_size")) return true;
   for (std::size_t i = 0; i < axes.size(); ++i) {
     const bool has_other_keys = axes[i].first.stored == Stored::whole
@@ -221,37 +231,57 @@ bool Space::is_simplest(const MeshChoice& choice) const {
 }
 
 bool Space::allows(const MeshChoice& choice) const {
-  const Mode& mode = modes()[choice.mode];
+  // A factor that moves to a tensor axis which the mode does not have makes no mesh at all.
   const std::vector<Index> grid = choice.grid();
-  const bool has_depth = mode.axes[0].name == "depth";
-  const auto is_listed = [&](const char* axis, int size) {
-    return size == 1 || !is_fixed("topo_order") ||
-           std::count(given_.topo_order.begin(), given_.topo_order.end(), axis) > 0;
-  };
-  // A mode that was asked for is used.
-  const bool wanted = is_fixed("tp_mode") || is_fixed("tp_grid") || is_fixed("tp_depth");
-  const bool may_be_unused = ranks_ == 1 || is_fixed("tp_size") || is_fixed("tp_grid");
-  const bool is_1d = mode.axes.size() == 1;
-  return (wanted ? choice.tp() > 1 || may_be_unused : is_simplest(choice)) &&
-         std::reduce(grid.begin(), grid.end(), Index{1}, std::multiplies()) == choice.tp() &&
-         agrees("tp_mode", given_.tp_mode, mode.name) && agrees("tp_size", given_.tp_size, choice.tp()) &&
-         agrees("tp_grid", given_.tp_grid, grid) &&
-         (!is_fixed("tp_depth") || (has_depth && given_.tp_depth == grid[0])) &&
-         (!is_1d || choice.tp() == 1 ||
-          agrees("sequence_parallel", given_.sequence_parallel, mode.sequence_parallel)) &&
-         agrees("pp_size", given_.pp_size, choice[Axis::pp]) && agrees("dp_size", given_.dp_size, choice[Axis::dp]) &&
-         agrees("sharding_size", given_.sharding_size, choice[Axis::sharding]) &&
-         agrees("sep_size", given_.sep_size, choice[Axis::sep]) &&
-         choice[Axis::pp] * (is_fixed("virtual_pp_size") ? given_.virtual_pp_size : 1) <=
-             config_.model.num_hidden_layers &&
-         (is_fixed("tp_size") || *std::max_element(grid.begin(), grid.end()) <= kLongestAxis) &&
-         (is_fixed("sep_size") || choice[Axis::sep] <= std::min<Index>(kLongestAxis, config_.model.tokens())) &&
-         is_listed("pp", choice[Axis::pp]) && is_listed("dp", choice[Axis::dp]) &&
-         is_listed("sep", choice[Axis::sep]) && is_listed("sharding", choice[Axis::sharding]) &&
-         is_listed("tp", choice.tp());
+  if (std::reduce(grid.begin(), grid.end(), Index{1}, std::multiplies()) != choice.tp()) return false;
+  return has_fixed_sizes(choice) && has_fixed_mode(choice) && fits_fixed_order(choice) && suits_model(choice) &&
+         is_worth_offering(choice);
 }
 
-MeshChoice Space::spelled(MeshChoice choice) const {
+bool Space::has_fixed_sizes(const MeshChoice& choice) const {
+  return agrees("pp_size", given_.pp_size, choice[Axis::pp]) && agrees("dp_size", given_.dp_size, choice[Axis::dp]) &&
+         agrees("sharding_size", given_.sharding_size, choice[Axis::sharding]) &&
+         agrees("sep_size", given_.sep_size, choice[Axis::sep]) && agrees("tp_size", given_.tp_size, choice.tp());
+}
+
+bool Space::has_fixed_mode(const MeshChoice& choice) const {
+  const Mode& mode = modes()[choice.mode];
+  const std::vector<Index> grid = choice.grid();
+  if (!agrees("tp_mode", given_.tp_mode, mode.name) || !agrees("tp_grid", given_.tp_grid, grid)) return false;
+  if (is_fixed("tp_depth") && !(has_depth(mode) && given_.tp_depth == grid[0])) return false;
+  // `sequence_parallel` only says which form of 1D competes with the other modes.
+  const bool splits_in_1d = mode.axes.size() == 1 && choice.tp() > 1;
+  return !splits_in_1d || agrees("sequence_parallel", given_.sequence_parallel, mode.sequence_parallel);
+}
+
+// A `topo_order` must list every axis whose size is above 1.
+bool Space::fits_fixed_order(const MeshChoice& choice) const {
+  if (!is_fixed("topo_order")) return true;
+  const auto is_placed = [&](const char* axis, int size) {
+    return size == 1 || std::count(given_.topo_order.begin(), given_.topo_order.end(), axis) > 0;
+  };
+  return is_placed("pp", choice[Axis::pp]) && is_placed("dp", choice[Axis::dp]) &&
+         is_placed("sharding", choice[Axis::sharding]) && is_placed("sep", choice[Axis::sep]) &&
+         is_placed("tp", choice.tp());
+}
+
+// A pipeline may not have more chunks than the model has blocks. `sep` may be longer than a sample, but only on
+// request.
+bool Space::suits_model(const MeshChoice& choice) const {
+  const Index chunks = choice[Axis::pp] * (is_fixed("virtual_pp_size") ? given_.virtual_pp_size : 1);
+  return chunks <= config_.model.num_hidden_layers && (is_fixed("sep_size") || choice[Axis::sep] <= tokens_);
+}
+
+bool Space::is_worth_offering(const MeshChoice& choice) const {
+  if (!is_fixed("tp_size") && std::ranges::max(choice.grid()) > kLongestAxis) return false;
+  if (!is_fixed("sep_size") && choice[Axis::sep] > kLongestAxis) return false;
+  const bool asks_for_mode = is_fixed("tp_mode") || is_fixed("tp_grid") || is_fixed("tp_depth");
+  if (!asks_for_mode) return is_simplest(choice);
+  // A mode that was asked for must split something, unless its size leaves the search no say.
+  return choice.tp() > 1 || ranks_ == 1 || is_fixed("tp_size") || is_fixed("tp_grid");
+}
+
+MeshChoice Space::normalised(MeshChoice choice) const {
   if (choice[Axis::sharding] == 1) choice.stage = 1;
   if (choice[Axis::sep] == 1) choice.sep_mode = SepMode::all_to_all;
   if (is_fixed("sharding_stage")) choice.stage = given_.sharding_stage;

@@ -17,7 +17,7 @@ const LayoutKeys& layout_keys();
 
 inline std::string full_key(const std::string& key) { return "parallel." + key; }
 
-// Whether the key's value leaves it to be worked out.
+// Whether the key is `null` or `auto`, so that its value is still to be worked out.
 bool is_open(const Config& config, const std::string& key);
 
 // How a mesh is driven. These choices change neither a shard nor a group.
@@ -28,11 +28,11 @@ struct Tuning {
   bool recompute;
 };
 
-// All of a layout but its tuning.
+// The part of a layout that is not its tuning.
 struct MeshChoice {
-  std::size_t mode = 0;
+  std::size_t mode = 0;  // its index in `modes()`
   Mesh::Sizes sizes{};
-  Index stage = 1;
+  Index stage = 1;  // of ZeRO
   SepMode sep_mode = SepMode::all_to_all;
   bool sharding_first = false;
   bool keeps_inputs = false;  // as `keep_gathered` says
@@ -45,8 +45,8 @@ struct MeshChoice {
     return {first, first + modes()[mode].axes.size()};
   }
 
-  // Each kind gets its share of the search: data parallelism with ZeRO alone, the same with stages or `sep`, and each
-  // mode, on a full grid and on one with an axis of size 1.
+  // Each kind of layout gets its share of the search. One kind is data parallelism with ZeRO alone, and one adds stages
+  // or `sep` to that. Each mode is two more kinds: on a full grid, and on a grid with an axis of size 1.
   using Kind = std::pair<int, bool>;
   Kind kind() const {
     if (tp() == 1) return {-1, (*this)[Axis::pp] * (*this)[Axis::sep] == 1};
@@ -77,13 +77,14 @@ class Space {
  public:
   Space(const Config& config, int ranks, const LayoutKeys& fixed);
 
-  // For each mode and tensor size, meshes with the fewest and the most stages, and as much ZeRO as they can have.
+  // The meshes that the search starts from. For each mode and tensor size, they have the fewest, a middling number and
+  // the most stages, and as much ZeRO as they can have.
   std::vector<MeshChoice> seeds() const;
 
-  // A prime factor moves from one axis to another, or one of the other choices changes.
+  // In a neighbour, a prime factor moves from one axis to another, or one of the other choices changes.
   std::vector<MeshChoice> neighbours(const MeshChoice& choice) const;
 
-  // Doublings of 1 and of the number of stages, up to one sample each.
+  // The counts are doublings of 1 and of the number of stages, up to one microbatch for each sample.
   std::set<int> microbatch_counts(const MeshChoice& choice) const;
 
   std::vector<Tuning> tunings(const MeshChoice& choice, int microbatches) const;
@@ -94,20 +95,29 @@ class Space {
   bool is_fixed(const char* key) const { return fixed_.contains(key); }
   bool agrees(const char* key, const auto& given, const auto& value) const { return given == value || !is_fixed(key); }
 
-  std::vector<int> degrees(const char* key, Index given, int room) const;
+  // The parallel sizes that divide `room`, and that `key` allows.
+  std::vector<int> sizes_for(const char* key, Index given, int room) const;
 
   std::optional<MeshChoice> seed(std::size_t mode, int tp, int pp) const;
 
-  bool is_simplest(const MeshChoice& choice) const;
+  // A mesh is allowed if it passes all of the tests below.
   bool allows(const MeshChoice& choice) const;
+  bool has_fixed_sizes(const MeshChoice& choice) const;
+  bool has_fixed_mode(const MeshChoice& choice) const;
+  bool fits_fixed_order(const MeshChoice& choice) const;
+  bool suits_model(const MeshChoice& choice) const;
+  bool is_worth_offering(const MeshChoice& choice) const;
 
-  // Choices that make no difference take their defaults.
-  MeshChoice spelled(MeshChoice choice) const;
+  bool is_simplest(const MeshChoice& choice) const;
+
+  // Sets the choices that make no difference on this mesh to their defaults, and the fixed ones to their values.
+  MeshChoice normalised(MeshChoice choice) const;
 
   const Config& config_;
   const ParallelConfig& given_;
   const LayoutKeys& fixed_;
   int ranks_;
+  Index tokens_;  // of a sample
   std::vector<int> divisors_;
 };
 

@@ -5,8 +5,8 @@
 #include <map>
 #include <sstream>
 
-#include "lib/io/table.hpp"
-#include "lib/io/units.hpp"
+#include "lib/base/table.hpp"
+#include "lib/base/units.hpp"
 
 namespace vit {
 namespace {

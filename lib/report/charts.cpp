@@ -3,7 +3,7 @@
 #include <cmath>
 #include <numeric>
 
-#include "lib/io/units.hpp"
+#include "lib/base/units.hpp"
 
 namespace vit::report {
 namespace {

@@ -4,7 +4,7 @@
 #include <set>
 #include <span>
 
-#include "lib/io/units.hpp"
+#include "lib/base/units.hpp"
 #include "lib/pipeline/timeline.hpp"
 #include "lib/report/charts.hpp"
 

@@ -7,7 +7,7 @@
 #include <string_view>
 #include <type_traits>
 
-#include "lib/io/text.hpp"
+#include "lib/base/text.hpp"
 
 namespace vit::report {
 

@@ -1,16 +1,17 @@
 #include "lib/report/page.hpp"
 
+#include <cctype>
 #include <cmath>
 #include <filesystem>
 #include <functional>
 #include <set>
 #include <utility>
 
+#include "lib/base/error.hpp"
+#include "lib/base/file.hpp"
+#include "lib/base/text.hpp"
+#include "lib/base/units.hpp"
 #include "lib/config/keys.hpp"
-#include "lib/io/error.hpp"
-#include "lib/io/file.hpp"
-#include "lib/io/text.hpp"
-#include "lib/io/units.hpp"
 #include "lib/report/charts.hpp"
 #include "lib/report/diagrams.hpp"
 #include "lib/report/style.hpp"
@@ -33,9 +34,20 @@ std::string layout_of(const Cluster& cluster) {
   return cluster.tp_mode.empty() ? text : text + ", " + cluster.tp_mode;
 }
 
+bool has_language_model(const std::vector<Run>& runs) {
+  return std::ranges::any_of(runs, [](const Run& run) { return run.history.counts_tokens; });
+}
+
+// What the runs count. One that has taken no step has no say.
+std::string targets_of(const std::vector<Run>& runs) {
+  const auto counts_images = [](const Run& run) { return !run.history.counts_tokens && run.history.end[1] > 0; };
+  if (!has_language_model(runs)) return "images";
+  return std::ranges::any_of(runs, counts_images) ? "images or tokens" : "tokens";
+}
+
 Html summary_row(const Run& run, std::size_t index) {
   const History& history = run.history;
-  const auto [step, images, seconds] = history.end;
+  const auto [step, targets, seconds] = history.end;
   const auto count = [](double number) { return format_count(std::llround(number)); };
   const auto percent = [&](double value) { return history.last_accuracy ? fmt::format("{:.2f}%", value) : kUnknown; };
   std::string steps = count(step);
@@ -43,7 +55,7 @@ Html summary_row(const Run& run, std::size_t index) {
   Html row = html(R"(<tr><td><label title="{}"><input type="checkbox" id="run{}" checked>{}</label><td>{})", run.folder,
                   index, swatch(colour(index), run.name), run.cluster ? layout_of(*run.cluster) : kUnknown);
   for (const std::string& cell : {run.cluster ? format_count(run.cluster->parameters) : kUnknown, steps,
-                                  format_duration(seconds), seconds > 0 ? count(images / seconds) : kUnknown,
+                                  format_duration(seconds), seconds > 0 ? count(targets / seconds) : kUnknown,
                                   seconds > 0 ? fmt::format("{:.4f}", history.loss.points().back().value) : kUnknown,
                                   percent(history.last_accuracy.value_or(0)), percent(history.best_accuracy)}) {
     row += html(R"(<td class="number">{})", cell);
@@ -53,11 +65,16 @@ Html summary_row(const Run& run, std::size_t index) {
 
 Html summary(const std::vector<Run>& runs) {
   Html rows = html("<tr><th>run<th>layout");
-  for (const char* name : {"parameters", "steps", "training time", "images/s", "loss", "accuracy", "best"})
-    rows += html(R"(<th class="number">{})", name);
+  std::vector<std::string> names{"parameters", "steps",    "training time", targets_of(runs) + "/s",
+                                 "loss",       "accuracy", "best"};
+  const bool with_perplexity = has_language_model(runs);
+  if (with_perplexity) names.emplace_back("perplexity");
+  for (const std::string& name : names) rows += html(R"(<th class="number">{})", name);
   Html problems;
   for (std::size_t i = 0; i < runs.size(); ++i) {
     rows += summary_row(runs[i], i);
+    if (const std::optional<double> perplexity = runs[i].history.last_perplexity; with_perplexity)
+      rows += html(R"(<td class="number">{})", perplexity ? fmt::format("{:.2f}", *perplexity) : kUnknown);
     for (const std::string& problem : runs[i].problems) problems += html(R"(<p class="problem">{}</p>)", problem);
   }
   return html("<div class=\"card\"><table id=\"runs\">{}</table></div>{}\n", rows, problems);
@@ -66,27 +83,31 @@ Html summary(const std::vector<Run>& runs) {
 // They are drawn against each clock, and the style sheet shows the set that is picked.
 Html curves(const std::vector<Run>& runs) {
   struct Kind {
-    const char* title;
+    std::string title;
     Series History::*series;
     Unit unit;
     bool from_zero;
   };
-  constexpr std::array<Kind, 6> kKinds{{{"Training loss", &History::loss, Unit::number, false},
-                                        {"Test accuracy", &History::accuracy, Unit::percent, false},
-                                        {"Test loss", &History::test_loss, Unit::number, false},
-                                        {"Images a second", &History::speed, Unit::number, true},
-                                        {"Learning rate", &History::lr, Unit::number, true},
-                                        {"Gradient norm", &History::grad_norm, Unit::number, true}}};
-  constexpr std::array<std::pair<const char*, Unit>, 3> kClocks{
-      {{"steps", Unit::number}, {"images", Unit::number}, {"training time", Unit::seconds}}};
+  const std::string targets = targets_of(runs);
+  const std::string speed = static_cast<char>(std::toupper(targets[0])) + targets.substr(1) + " a second";
+  std::vector<Kind> kinds{{"Training loss", &History::loss, Unit::number, false},
+                          {"Test accuracy", &History::accuracy, Unit::percent, false},
+                          {"Test loss", &History::test_loss, Unit::number, false},
+                          {speed, &History::speed, Unit::number, true},
+                          {"Learning rate", &History::lr, Unit::number, true},
+                          {"Gradient norm", &History::grad_norm, Unit::number, true}};
+  if (has_language_model(runs))
+    kinds.insert(kinds.begin() + 1, {"Test perplexity", &History::perplexity, Unit::number, false});
+  const std::array<std::pair<std::string, Unit>, 3> clocks{
+      {{"steps", Unit::number}, {targets, Unit::number}, {"training time", Unit::seconds}}};
   Html picks;
   Html sets;
-  for (std::size_t clock = 0; clock < kClocks.size(); ++clock) {
+  for (std::size_t clock = 0; clock < clocks.size(); ++clock) {
     picks += html(R"(<input type="radio" name="clock" id="clock{0}"{1}><label for="clock{0}">{2}</label>)", clock,
-                  clock == 0 ? " checked" : "", kClocks[clock].first);
+                  clock == 0 ? " checked" : "", clocks[clock].first);
     Html figures;
-    for (const Kind& kind : kKinds) {
-      LineChart chart{{}, clock, kClocks[clock].second, kind.unit, kind.from_zero};
+    for (const Kind& kind : kinds) {
+      LineChart chart{{}, clock, clocks[clock].second, kind.unit, kind.from_zero};
       for (const Run& run : runs) chart.curves.push_back({run.name, &(run.history.*kind.series)});
       figures += figure(kind.title, draw(chart));
     }
@@ -155,7 +176,7 @@ Html run_section(const Run& run, std::size_t index) {
   }
   Html missing;
   if (!run.cluster) missing += html("The mesh, memory and traffic need ranks.json, which a run's first step writes. ");
-  if (!run.confusion) missing += html("The confusion matrix needs confusion.json.");
+  if (!run.confusion && !run.history.counts_tokens) missing += html("The confusion matrix needs confusion.json.");
   return html(R"(<section class="run{}"><h2>{}</h2><div class="figures">{}</div><p class="note">{}</p></section>)",
               index, swatch(colour(index), run.name), figures, missing);
 }

@@ -8,14 +8,14 @@
 #include <nlohmann/json.hpp>
 #include <set>
 
+#include "lib/base/error.hpp"
+#include "lib/base/file.hpp"
+#include "lib/base/json.hpp"
+#include "lib/base/text.hpp"
+#include "lib/base/units.hpp"
 #include "lib/config/keys.hpp"
 #include "lib/config/run_files.hpp"
 #include "lib/config/values.hpp"
-#include "lib/io/error.hpp"
-#include "lib/io/file.hpp"
-#include "lib/io/json.hpp"
-#include "lib/io/text.hpp"
-#include "lib/io/units.hpp"
 
 namespace vit::report {
 namespace {
@@ -38,6 +38,13 @@ double real(const Json& json) {
   return value;
 }
 
+// The exponential of a diverged run's loss can be too large to draw, or to write as a number.
+std::optional<double> perplexity_of(const Json& line) {
+  const Json value = line.value("perplexity", Json());
+  if (!value.is_number() || std::abs(value.get<double>()) > std::numeric_limits<float>::max()) return std::nullopt;
+  return value.get<double>();
+}
+
 // Throws before it has changed anything, if a field is missing.
 void add_line(History& history, const Json& line) {
   if (line.at("event") != "step" && line.at("event") != "eval") return;
@@ -47,17 +54,22 @@ void add_line(History& history, const Json& line) {
     history.last_accuracy = 100 * real(line.at("accuracy"));
     history.best_accuracy = std::max(history.best_accuracy, *history.last_accuracy);
     history.accuracy.add({step, history.end[1], history.end[2]}, *history.last_accuracy);
+    history.last_perplexity = perplexity_of(line);
+    if (history.last_perplexity)
+      history.perplexity.add({step, history.end[1], history.end[2]}, *history.last_perplexity);
     return history.test_loss.add({step, history.end[1], history.end[2]}, loss);
   }
   const double grad_norm = real(line.at("grad_norm"));
   const double lr = real(line.at("lr"));
-  const auto images = static_cast<double>(whole(line.at("images")));
+  const bool counts_tokens = line.contains("tokens");
+  const auto targets = static_cast<double>(whole(line.at(counts_tokens ? "tokens" : "images")));
   const double seconds = std::clamp(real(line.at("seconds")), 1e-9, 1e9);
-  history.end = {step, history.end[1] + images, history.end[2] + seconds};
+  history.counts_tokens = counts_tokens;
+  history.end = {step, history.end[1] + targets, history.end[2] + seconds};
   history.loss.add(history.end, loss);
   history.grad_norm.add(history.end, grad_norm);
   history.lr.add(history.end, lr);
-  history.speed.add(history.end, images / seconds);
+  history.speed.add(history.end, targets / seconds);
 }
 
 // A last line without its line end is still being written, or was cut short by a kill.

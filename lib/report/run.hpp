@@ -17,10 +17,13 @@ struct History {
   Series loss;
   Series grad_norm;
   Series lr;
-  Series speed;  // images a second
+  Series speed;  // targets a second
   Series test_loss;
   Series accuracy;  // percent
+  Series perplexity;
   Clocks end{};
+  bool counts_tokens = false;  // as its targets, in place of images
+  std::optional<double> last_perplexity;
   std::optional<double> last_accuracy;
   double best_accuracy = 0;
 };

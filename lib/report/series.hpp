@@ -8,7 +8,7 @@
 
 namespace vit::report {
 
-// How far a run has come: in steps, in images, and in seconds of training.
+// How far a run has come: in steps, in images or tokens, and in seconds of training.
 using Clocks = std::array<double, 3>;
 
 // A curve of any length in bounded memory. When it is full, neighbours merge, and keep their extremes.

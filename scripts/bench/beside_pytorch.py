@@ -1,79 +1,164 @@
-"""Images per second of vit_train and of PyTorch, on one device, as a Markdown table.
+r"""Images per second of vit_train and of PyTorch, on one device, as a Markdown table.
 
-Run it with a Python that has PyTorch. VIT_TRAIN names another binary.
-Each figure is the median over the second half of a run's steps.
+Run it with a Python that has PyTorch. VIT_TRAIN names another binary. On an idle CPU:
+
+    python3 scripts/bench/beside_pytorch.py --device cpu --precision fp32 --variants eager \
+      --shortcut --rounds 3 --steps 6
+
+A run's speed is the median over the second half of its steps. In each round, every side runs once. The table gives the
+median speed over the rounds, and the median of the rounds' speed-ups, so that a drifting host favours no side.
+
+vit_train's last block computes the query and the MLP for the class token only, and a stock ViT computes them for all
+tokens. --shortcut also times PyTorch with that shortcut, which shows how much of the speed-up is due to it.
 """
 
 import argparse
 import importlib.util
 import json
+import os
+import re
+import statistics
 import subprocess
 import sys
+from dataclasses import dataclass, field
 from pathlib import Path
 
-from short_runs import train
+from short_runs import print_header, print_row, train
 
 SIZES = ["image_size", "patch_size", "hidden_size", "num_hidden_layers", "num_attention_heads", "intermediate_size"]
 MODELS = {"small": ([32, 4, 256, 6, 8, 512], 100), "base": ([224, 16, 768, 12, 12, 3072], 128)}  # and the batch
 VARIANTS = ["eager", "compiled", "graphs"]
 SKIPPED = 77  # the exit status without PyTorch
 
-
-def ours(model: str, batch: int, options: argparse.Namespace, routes: list[str]) -> float:
-    """Adds the run's lines on its device and routes to `routes`."""
-    settings = [f"model={model}", f"device={options.device}", f"precision={options.precision}"]
-    settings += [f"train={{batch_size: {batch}, max_steps: {options.steps}}}", "optimizer.lr=1e-4"]
-    if json.loads(model)["image_size"] != 32:
-        settings.append("data.source=generated")
-    run = train(settings, timeout=options.timeout)
-    routes += (line for line in run.output.splitlines() if line.startswith(("device ", "route ")))
-    return batch / run.seconds
+# By default glibc returns freed tensors to the kernel, and PyTorch on a CPU then pays page faults in every step.
+KEEP_FREED_MEMORY = {
+    "MALLOC_MMAP_THRESHOLD_": str(2**32),
+    "MALLOC_TRIM_THRESHOLD_": str(2**33),
+    "MALLOC_TOP_PAD_": str(2**28),
+}
 
 
-def pytorch(model: str, batch: int, variant: str, options: argparse.Namespace) -> float:
-    words = [sys.executable, str(Path(__file__).with_name("torch_vit.py")), model, f"--variant={variant}"]
-    words += [f"--{name}={getattr(options, name)}" for name in ("device", "precision", "steps")]
-    words.append(f"--batch={batch}")
-    done = subprocess.run(words, capture_output=True, text=True, check=True, timeout=options.timeout)
-    return float(done.stdout.split()[-1])
+@dataclass
+class Side:
+    variant: str | None = None  # of PyTorch, or None for vit_train
+    shortcut: bool = False  # whether PyTorch takes it
+    rates: list[float] = field(default_factory=list)  # images per second, in each round
+    failure: str = ""
+
+    @property
+    def name(self) -> str:
+        if self.variant is None:
+            return "vit_train"
+        return f"PyTorch, {self.variant}" + (", with the shortcut" if self.shortcut else "")
+
+
+class Race:
+    def __init__(self, options: argparse.Namespace) -> None:
+        sizes, self.batch = MODELS[options.model]
+        self.model = dict(zip(SIZES, sizes, strict=True))
+        self.options = options
+        self.device_lines: list[str] = []  # what vit_train printed about its device and routes
+
+    def run(self, side: Side) -> None:
+        """Adds one round's result to `side`, unless it has failed before."""
+        if side.failure:
+            return
+        try:
+            side.rates.append(self.time_pytorch(side) if side.variant else self.time_vit_train())
+        except subprocess.TimeoutExpired:
+            side.failure = f"over {self.options.timeout:.0f} s"
+        except subprocess.CalledProcessError as error:
+            side.failure = f"failed: {' '.join(error.stderr.strip().splitlines()[-3:])}"
+
+    def time_vit_train(self) -> float:
+        options = self.options
+        settings = [f"model={json.dumps(self.model)}", f"device={options.device}", f"precision={options.precision}"]
+        settings += [f"train={{batch_size: {self.batch}, max_steps: {options.steps}}}", "optimizer.lr=1e-4"]
+        if self.model["image_size"] != 32:
+            settings.append("data.source=generated")
+        run = train(settings, timeout=options.timeout)
+        self.device_lines = [line for line in run.output.splitlines() if line.startswith(("device ", "route "))]
+        return self.batch / run.seconds
+
+    def time_pytorch(self, side: Side) -> float:
+        options = self.options
+        words = [sys.executable, str(Path(__file__).with_name("torch_vit.py")), json.dumps(self.model)]
+        words += [f"--{name}={getattr(options, name)}" for name in ("device", "precision", "steps")]
+        words += [f"--variant={side.variant}", f"--batch={self.batch}", *(["--shortcut"] if side.shortcut else [])]
+        variables = dict(os.environ)
+        if options.device == "cpu":
+            variables = KEEP_FREED_MEMORY | variables
+            if threads := re.search(r"(\d+) threads?\b", " ".join(self.device_lines)):
+                words.append(f"--threads={threads[1]}")  # as many as vit_train took
+        done = subprocess.run(words, env=variables, capture_output=True, text=True, check=True, timeout=options.timeout)
+        return float(done.stdout.split()[-1])
+
+
+def speed_ups(fast: Side, slow: Side) -> list[float]:
+    return [a / b for a, b in zip(fast.rates, slow.rates, strict=True)]
+
+
+def print_result(side: Side, ours: Side) -> None:
+    if side.failure:
+        print_row(side.name, side.failure, "")
+        return
+    speed_up = ""
+    if side is not ours and not ours.failure:
+        ratios = speed_ups(ours, side)
+        spread = f" ({min(ratios):.2f} to {max(ratios):.2f})" if len(ratios) > 1 else ""
+        speed_up = f"{statistics.median(ratios):.2f}{spread}"
+    print_row(side.name, f"{statistics.median(side.rates):,.1f}", speed_up)
+
+
+def explain_shortcut(ours: Side, stock: Side, shortened: Side) -> str:
+    """The shortcut's share is the time that it saves PyTorch, over the time that vit_train saves against PyTorch."""
+    whole = statistics.median(speed_ups(ours, stock))
+    rest = statistics.median(speed_ups(ours, shortened))
+    shortcut = whole / rest
+    text = f"Speed-up over {stock.name}: {whole:.2f} = {shortcut:.2f} from the shortcut x {rest:.2f} from the rest."
+    if min(shortcut, rest) > 1:  # a share makes sense only if both parts save time
+        text += f" The shortcut accounts for {(1 - 1 / shortcut) / (1 - 1 / whole):.0%} of the time saved."
+    return text
 
 
 def main() -> int:
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--model", choices=MODELS, default="small", help="base is ViT-B/16")
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cuda")
     parser.add_argument("--precision", choices=["fp32", "bf16", "fp16"], default="bf16")
     parser.add_argument(
         "--variants", choices=VARIANTS, nargs="+", default=VARIANTS, help="graphs: compiled, with CUDA graphs"
     )
-    parser.add_argument("--steps", type=int, default=40)
+    parser.add_argument("--shortcut", action="store_true", help="also time each variant with the last block's shortcut")
+    parser.add_argument("--rounds", type=int, default=1, help="runs of each side (default: 1)")
+    parser.add_argument("--steps", type=int, default=40, help="of each run (default: 40)")
     parser.add_argument("--timeout", type=float, default=600, help="seconds for each run")
     options = parser.parse_args()
+    if min(options.rounds, options.steps) < 1:
+        parser.error("--rounds and --steps must be at least 1")
 
-    sizes, batch = MODELS[options.model]
-    model = json.dumps(dict(zip(SIZES, sizes, strict=True)))
-    print(
-        f"| {options.model}, {options.precision}, batch {batch} | Images/s | vit_train's ratio |\n| --- | --- | --- |"
-    )
-    own = float("nan")
-    failures = 0
-    routes: list[str] = []
     has_pytorch = importlib.util.find_spec("torch") is not None
-    for variant in [None, *options.variants] if has_pytorch else [None]:
-        name = f"PyTorch, {variant}" if variant else "vit_train"
-        try:
-            rate = pytorch(model, batch, variant, options) if variant else (own := ours(model, batch, options, routes))
-            print(f"| {name} | {rate:,.1f} | {own / rate:.2f} |", flush=True)
-        except subprocess.TimeoutExpired:
-            failures += 1
-            print(f"| {name} | over {options.timeout:.0f} s | |", flush=True)
-        except subprocess.CalledProcessError as error:
-            failures += 1
-            print(f"| {name} | failed: {' '.join(error.stderr.strip().splitlines()[-3:])} | |", flush=True)
-    print(*routes, sep="\n", file=sys.stderr)
+    forms = [False, True] if options.shortcut else [False]
+    ours = Side()
+    peers = [Side(variant, shortcut) for variant in options.variants for shortcut in forms] if has_pytorch else []
+    race = Race(options)
+    print_header(f"{options.model}, {options.precision}, batch {race.batch}", "Images/s", "vit_train's speed-up")
+    for number in range(1, options.rounds + 1):
+        for side in [ours, *peers]:
+            race.run(side)
+            if number == options.rounds:  # at once, so that a caller who runs out of time still has the earlier rows
+                print_result(side, ours)
+    if options.shortcut:
+        for stock, shortened in zip(peers[::2], peers[1::2], strict=True):
+            if not (ours.failure or stock.failure or shortened.failure):
+                print(f"\n{explain_shortcut(ours, stock, shortened)}", flush=True)
+
+    print(*race.device_lines, sep="\n", file=sys.stderr)
     if not has_pytorch:
         print(f"{sys.executable} has no PyTorch to compare with", file=sys.stderr)
-    return 1 if failures else 0 if has_pytorch else SKIPPED
+    if any(side.failure for side in [ours, *peers]):
+        return 1
+    return 0 if has_pytorch else SKIPPED
 
 
 if __name__ == "__main__":

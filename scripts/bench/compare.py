@@ -2,7 +2,7 @@
 """What dropout and tensor layouts cost on two ranks, against plain data parallelism.
 
 The variants take turns, and each ratio is the median over the rounds of a variant's speed over that round's baseline.
-The share of a step that products take says much the same, and does not drift with the machine's speed.
+The share of a step that matmuls take says much the same, and does not drift with the machine's speed.
 """
 
 import argparse
@@ -35,10 +35,10 @@ def main() -> None:
         {name: train([*common, *more], launcher, ["--profile"]) for name, more in VARIANTS.items()}
         for _ in range(rounds)
     ]
-    print_header("Variant", "Of the baseline's speed", "Of a step in products")
+    print_header("Variant", "Of the baseline's speed", "Of a step in matmuls")
     for name in VARIANTS:
         ratio = statistics.median(each["data parallel"].seconds / each[name].seconds for each in runs)
-        share = statistics.median(time_in(each[name], "product") / time_in(each[name], "step") for each in runs)
+        share = statistics.median(time_in(each[name], "matmul") / time_in(each[name], "step") for each in runs)
         print_row(name, f"{ratio:.0%}", f"{share:.0%}")
 
 

@@ -1,7 +1,7 @@
 #!/usr/bin/env python3
 """Each tensor mode's traffic, memory and time on 1 to 64 ranks, beside its formula. --plot needs matplotlib.
 
-The formulas count the elements that a rank sends for one block's four products, when collectives go round a ring.
+The formulas count the elements that a rank sends for one block's four matmuls, when collectives go round a ring.
 """
 
 import argparse
@@ -22,7 +22,7 @@ GRIDS = {
     "3d": [[2, 2, 2], [3, 3, 3], [4, 4, 4]],
 }
 
-# Elements of the residual stream, and over the four products, of their inputs, their weights and their outputs.
+# Elements of the residual stream, and over the four matmuls, of their inputs, their weights and their outputs.
 S = BATCH * TOKENS * WIDTH
 X = BATCH * TOKENS * (3 * WIDTH + MLP)
 W = 4 * WIDTH**2 + 2 * WIDTH * MLP

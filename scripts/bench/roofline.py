@@ -1,7 +1,7 @@
 #!/usr/bin/env python3
 """Each kernel of a training step against its roofline, on one core. It needs PyTorch, and matplotlib for --plot.
 
-The roofs are measured with PyTorch: its best rate on a large fp32 product, and on a copy that fits the last-level
+The roofs are measured with PyTorch: its best rate on a large fp32 matmul, and on a copy that fits the last-level
 cache. Other arguments go to vit_train.
 """
 

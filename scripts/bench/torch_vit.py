@@ -17,7 +17,8 @@ COMPILE_MODES = {"eager": None, "compiled": "default", "graphs": "reduce-overhea
 LABELS = 10
 
 
-def make_model(sizes: dict[str, int], device: str) -> tuple[Callable[[Tensor], Tensor], list[Tensor]]:
+def make_model(sizes: dict[str, int], device: str, shortcut: bool) -> tuple[Callable[[Tensor], Tensor], list[Tensor]]:
+    """The forward function and the parameters. `shortcut` changes the work of the last block, but not the logits."""
     width, patch, heads = sizes["hidden_size"], sizes["patch_size"], sizes["num_attention_heads"]
     side = sizes["image_size"] // patch
 
@@ -32,15 +33,29 @@ def make_model(sizes: dict[str, int], device: str) -> tuple[Callable[[Tensor], T
     learned = nn.ParameterList(0.02 * torch.randn(1, tokens, width) for tokens in (1, side * side + 1))
     parameters = list(nn.ModuleList([embed, blocks, head, learned]).to(device).parameters())
 
+    def whole_block(block: nn.ModuleList, x: Tensor) -> Tensor:
+        norm, qkv, out, mlp = block
+        q, k, v = qkv(norm(x)).unflatten(-1, (3, heads, -1)).permute(2, 0, 3, 1, 4)
+        x = x + out(functional.scaled_dot_product_attention(q, k, v).transpose(1, 2).flatten(2))
+        return x + mlp(x)
+
+    def class_token_block(block: nn.ModuleList, x: Tensor) -> Tensor:
+        """As vit_train's last block: keys and values for all tokens, and the rest for the class token only."""
+        norm, qkv, out, mlp = block
+        normed = norm(x)
+        weights, biases = qkv.weight.split([width, 2 * width]), qkv.bias.split([width, 2 * width])
+        q = functional.linear(normed[:, :1], weights[0], biases[0]).unflatten(-1, (heads, -1)).transpose(1, 2)
+        k, v = functional.linear(normed, weights[1], biases[1]).unflatten(-1, (2, heads, -1)).permute(2, 0, 3, 1, 4)
+        x = x[:, :1] + out(functional.scaled_dot_product_attention(q, k, v).transpose(1, 2).flatten(2))
+        return x + mlp(x)
+
     def forward(images: Tensor) -> Tensor:
         batch = len(images)
         patches = images.view(batch, 3, side, patch, side, patch).permute(0, 2, 4, 1, 3, 5)
         x = embed(patches.reshape(batch, side * side, -1))
         x = torch.cat([learned[0].expand(batch, -1, -1), x], dim=1) + learned[1]
-        for norm, qkv, out, mlp in blocks:
-            q, k, v = qkv(norm(x)).unflatten(-1, (3, heads, -1)).permute(2, 0, 3, 1, 4)
-            x = x + out(functional.scaled_dot_product_attention(q, k, v).transpose(1, 2).flatten(2))
-            x = x + mlp(x)
+        for block in blocks:
+            x = class_token_block(block, x) if shortcut and block is blocks[-1] else whole_block(block, x)
         return head(x[:, 0])
 
     return forward, parameters
@@ -54,9 +69,13 @@ def main() -> None:
     parser.add_argument("--precision", choices=["fp32", "bf16", "fp16"], default="bf16")
     parser.add_argument("--batch", type=int, default=100)
     parser.add_argument("--steps", type=int, default=40)
+    parser.add_argument("--shortcut", action="store_true", help="the last block computes the class token only")
+    parser.add_argument("--threads", type=int, help="on a CPU; by default, PyTorch's own choice")
     options = parser.parse_args()
 
-    forward, parameters = make_model(options.model, options.device)
+    if options.threads:
+        torch.set_num_threads(options.threads)
+    forward, parameters = make_model(options.model, options.device, options.shortcut)
     dtype = torch.float16 if options.precision == "fp16" else torch.bfloat16
 
     def loss_of(images: Tensor, labels: Tensor) -> Tensor:

@@ -1,24 +1,42 @@
 #include <cmath>
 
-#include "lib/checkpoint/published.hpp"
+#include "lib/checkpoint/hub_layout.hpp"
 #include "tests/support/catch.hpp"
 #include "tests/support/helpers.hpp"
 
 namespace vit::test {
 namespace {
 
+// Two heads of two features, for four inputs.
+HubMapping qkv_mapping(const HubLayout& hub) {
+  return HubMapping({.name = "qkv", .kind = ParameterSpec::Kind::matrix, .rows = {4}, .cols = {2, 6}, .hub = hub});
+}
+
+// The tensor, the first element there, and the first in the shard.
+using Runs = std::vector<std::tuple<std::string, Index, Index>>;
+
+// Of the second head's columns, for inputs 1 and 2.
+Runs runs_of_a_shard(const HubMapping& mapping) {
+  Runs runs;
+  for (const auto& run : mapping.runs({1, 3}, {6, 12})) runs.emplace_back(*run.tensor, run.first, run.in_shard.begin);
+  return runs;
+}
+
 TEST_CASE("fused QKV lies in the file as three transposed matrices", "[checkpoint]") {
-  const ModelConfig model{.hidden_size = 4, .num_attention_heads = 2};
-  const PublishedForm form({"a.qkv.weight", ParameterSpec::Kind::matrix, {4}, {2, 6}}, model);
-  CHECK(form.names() == std::vector<std::string>{"a.query.weight", "a.key.weight", "a.value.weight"});
-  CHECK(form.shape() == Shape{4, 4});
-  // The second head's columns, for inputs 1 and 2: rows 2 and 3 of each matrix.
-  std::vector<std::array<Index, 3>> runs;
-  for (const auto& run : form.runs({1, 3}, {6, 12}))
-    runs.push_back({static_cast<Index>(run.tensor), run.first, run.in_shard.begin});
-  CHECK(runs ==
-        std::vector<std::array<Index, 3>>{{0, 9, 0}, {0, 13, 2}, {1, 9, 4}, {1, 13, 6}, {2, 9, 8}, {2, 13, 10}});
-  CHECK(form.to_file_order({1, 2, 3, 4, 5, 6}, {0, 2}, {0, 3}) == std::vector<float>{1, 4, 2, 5, 3, 6});
+  const HubMapping mapping = qkv_mapping({.parts = {{"q", 2}, {"k", 2}, {"v", 2}}});
+  CHECK(mapping.tensors() == std::map<std::string, Shape>{{"q", {4, 4}}, {"k", {4, 4}}, {"v", {4, 4}}});
+  // The shard lies in rows 2 and 3 of each matrix.
+  CHECK(runs_of_a_shard(mapping) ==
+        Runs{{"q", 9, 0}, {"q", 13, 2}, {"k", 9, 4}, {"k", 13, 6}, {"v", 9, 8}, {"v", 13, 10}});
+  CHECK(mapping.to_file_order({1, 2, 3, 4, 5, 6}, {0, 2}, {0, 3}) == std::vector<float>{1, 4, 2, 5, 3, 6});
+}
+
+TEST_CASE("GPT-2's QKV lies in the file as one matrix, with all of Q before K and V", "[checkpoint]") {
+  const HubMapping mapping = qkv_mapping({.parts = {{"c", 2, 0}, {"c", 2, 4}, {"c", 2, 8}}, .transposed = false});
+  CHECK(mapping.tensors() == std::map<std::string, Shape>{{"c", {4, 12}}});
+  CHECK(runs_of_a_shard(mapping) ==
+        Runs{{"c", 14, 0}, {"c", 18, 2}, {"c", 22, 4}, {"c", 26, 6}, {"c", 30, 8}, {"c", 34, 10}});
+  CHECK(mapping.to_file_order({1, 2, 3, 4, 5, 6}, {0, 2}, {0, 3}) == std::vector<float>{1, 2, 3, 4, 5, 6});
 }
 
 TEST_CASE("a safetensors file round-trips, and a faulty one is refused", "[checkpoint]") {

@@ -17,7 +17,10 @@ class Arguments(Case):
     def test_an_error_is_reported_once_and_touches_nothing(self):
         (self.folder / "run.yaml").write_text("parallel:\n  tp_size: 2\n")
         for words, message in [
-            (["--config", "run.yaml"], "3 ranks, but the degrees multiply to 2: parallel.tp_size is 2 (run.yaml:2)"),
+            (
+                ["--config", "run.yaml"],
+                "3 ranks, but the parallel sizes multiply to 2: parallel.tp_size is 2 (run.yaml:2)",
+            ),
             (["--set", "train.epoch=1"], "did you mean train.epochs?"),
             (["--frobnicate"], "--frobnicate"),
             ([], "data.path is"),

@@ -1,4 +1,4 @@
-"""`cmake --install` and the Debian package. scripts/check_install.sh goes further, and installs them for real."""
+"""`cmake --install` and the Debian package. scripts/dev/check_install.sh goes further, and installs them for real."""
 
 import os
 import shutil
@@ -7,7 +7,13 @@ import subprocess
 from harness import BINARY, ENVIRONMENT, ROOT, TINY, Case, read_metrics
 
 CARRIED = {
-    "share/vit_train": ["configs/**/*.yaml", "configs/schema.json", "scripts/download_*.sh", "scripts/slurm/?pu_*.sh"],
+    "share/vit_train": [
+        "configs/**/*.yaml",
+        "configs/schema.json",
+        "scripts/download_*.sh",
+        "scripts/tokenize_text.py",
+        "scripts/slurm/?pu_*.sh",
+    ],
     "share/doc/vit-train": ["README.md", "docs/**/*.*"],
 }
 

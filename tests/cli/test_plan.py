@@ -2,6 +2,7 @@
 
 import json
 import re
+import resource
 
 from harness import ROOT, TINY, Case, read_metrics
 
@@ -10,6 +11,18 @@ VIT_22B = [
     "model={image_size: 224, patch_size: 14, hidden_size: 6144, num_hidden_layers: 48, num_attention_heads: 48}",
     "model={intermediate_size: 24576, num_labels: 1000}",
     "parallel.machine=h100",
+]
+LLAMA_70B = [
+    "precision=bf16",
+    "model={type: llama, hidden_size: 8192, num_hidden_layers: 80, num_attention_heads: 64, num_key_value_heads: 8}",
+    "model={intermediate_size: 28672, vocab_size: 128256, max_position_embeddings: 8192}",
+    "parallel.machine=h100",
+]
+TINY_LLAMA = [
+    "model={type: llama, hidden_size: 24, num_hidden_layers: 3, num_attention_heads: 6, num_key_value_heads: 3}",
+    "model={intermediate_size: 37, vocab_size: 499, max_position_embeddings: 13, tie_word_embeddings: true}",
+    "data.source=generated",
+    "train={batch_size: 7, max_steps: 2}",
 ]
 
 
@@ -47,6 +60,34 @@ class Plan(Case):
         for layout in answer["layouts"]:
             self.assertEqual(sum(layout["bytes"].values()), layout["peak_bytes"])
             self.assertLessEqual(layout["peak_bytes"], answer["memory_bytes"])
+
+    def test_a_llama_sends_what_was_predicted(self):
+        for name, block in [("grid", "tp_mode: 2d, tp_size: 4"), ("stages", "pp_size: 2, sep_size: 2")]:
+            best = self.plan(4, *TINY_LLAMA, f"parallel={{machine: l40s, {block}}}")["layouts"][0]
+            layout = f"parallel={json.dumps(best['parallel'])}"
+            self.vit_train(ranks=4, settings=[*TINY_LLAMA, layout, f"output.dir={name}"])
+            self.assertEqual(read_metrics(self.folder / name, "step")[0]["comm_bytes"], best["comm_bytes"])
+
+    def test_a_language_model_is_planned_in_its_own_words(self):
+        text = self.vit_train("plan", "--ranks", 2, settings=["model.type=gpt2", "train.batch_size=4"]).stdout
+        self.assertIn("1024 tokens, 4 sequences in a batch", text)
+        self.assertIn("976,563 sequences, which hold a billion tokens", text)
+        self.assertNotIn("image", text)
+        self.assertEqual(self.plan(2, *TINY_LLAMA, flags=["--train-samples", 70])["train_samples"], 70)
+
+    def test_llama_70b_on_512_ranks_takes_seconds(self):
+        before = resource.getrusage(resource.RUSAGE_CHILDREN).ru_utime
+        answer = self.plan(512, *LLAMA_70B, "train.batch_size=512")
+        # Time on a core does not depend on what else the host is running. The bound leaves room for sanitizers.
+        self.assertLess(resource.getrusage(resource.RUSAGE_CHILDREN).ru_utime - before, 30)
+        self.assertEqual({layout["parallel"]["tp_mode"] for layout in answer["layouts"]}, {"1d", "2d", "2.5d", "3d"})
+        for layout in answer["layouts"]:
+            self.assertLessEqual(layout["peak_bytes"], answer["memory_bytes"])
+
+        # The best is no slower than the customary layout: 1D within a host, and stages across.
+        usual = "parallel={tp_mode: 1d, tp_size: 8, sequence_parallel: true, pp_size: 4, sharding_size: 16}"
+        fixed = self.plan(512, *LLAMA_70B, "train.batch_size=512", usual)["layouts"][0]
+        self.assertLessEqual(answer["layouts"][0]["step_seconds"], fixed["step_seconds"])
 
     def test_speed_is_given_in_samples_peak_and_epochs(self):
         job = ["parallel={machine: h100, recompute: false}", "precision=bf16", "train.batch_size=300"]

@@ -12,7 +12,7 @@ class Profile(Case):
     def test_it_accounts_for_every_rank_and_changes_nothing(self):
         text = self.vit_train("--profile", ranks=4, settings=[*JOB, "output.dir=run"]).stdout
         for pattern in [
-            r"\nproduct, forward ",
+            r"\nmatmul, forward ",
             r"\nall_reduce over tp ",
             r"over 5 steps.* idle in the pipeline",
             "GFLOP/s over 4 ranks",

@@ -12,8 +12,9 @@ from harness import BINARY, ROOT, Case
 
 class Reference(Case):
     def check(self, root):
-        script = [sys.executable, ROOT / "scripts/config_reference.py", "--check", "--binary", BINARY, "--root", root]
-        return subprocess.run(script, capture_output=True, text=True, check=False)
+        script = ROOT / "scripts/dev/config_reference.py"
+        words = [sys.executable, script, "--check", "--binary", BINARY, "--root", root]
+        return subprocess.run(words, capture_output=True, text=True, check=False)
 
     def test_the_manual_and_the_schema_are_up_to_date(self):
         done = self.check(ROOT)

@@ -81,6 +81,25 @@ class Report(Case):
         self.assertNotEqual(ranks[0]["parameter_bytes"], ranks[3]["parameter_bytes"])
         self.assertGreater(min(rank["resident_bytes"] for rank in ranks), 2**20)
 
+    def test_a_language_model_has_tokens_and_perplexity(self):
+        model = "model={type: gpt2, hidden_size: 16, num_attention_heads: 2, num_hidden_layers: 1}"
+        data = "data={source: generated, sequence_length: 8}"
+        self.vit_train(settings=[model, data, "train.max_steps=2", "output.dir=runs/text"])
+        score = read_metrics(self.folder / "runs/text", "eval")[-1]
+        page = self.report("runs")
+        self.assertEqual(self.done.stderr, "")
+        self.assertEqual(page.row("1 rank", 8)[7].strip(), f"{score['perplexity']:.2f}")
+        self.assertLessEqual({"tokens/s", "tokens", "Tokens a second", "Test perplexity"}, set(page.texts))
+        self.assertNotRegex(page.source, r"images/s|Images a|confusion\.json")
+
+        self.write_run("runs/images", step_line(1))
+        diverged = json.dumps(score | {"loss": 800, "perplexity": None}) + "\n"
+        self.write_run("runs/diverged", step_line(1).replace("images", "tokens") + diverged)
+        page = self.report("runs")
+        self.assertEqual(self.done.stderr, "")
+        self.assertIn("images or tokens/s", page.texts)
+        self.assertEqual(page.row("1 so far", 2)[1], "200")
+
     def test_users_text_stays_text(self):
         self.train("run", "data.path=" + MARKUP.replace("{0}", "/"))
         run = (self.folder / "run").rename(self.folder / MARKUP)

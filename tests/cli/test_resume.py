@@ -190,6 +190,6 @@ class Continuing(Case):
         self.assertEqual(read_tree(self.folder), before)
 
     def test_random_kills_lose_nothing(self):
-        script = [sys.executable, ROOT / "scripts/kill_and_resume.py", "--binary", BINARY, "--mpirun", MPIRUN[0]]
+        script = [sys.executable, ROOT / "scripts/dev/kill_and_resume.py", "--binary", BINARY, "--mpirun", MPIRUN[0]]
         done = subprocess.run([*script, "--steps=45", "--kills=6"], capture_output=True, text=True, check=False)
         self.assertEqual(done.returncode, 0, done.stdout + done.stderr)

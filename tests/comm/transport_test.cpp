@@ -2,10 +2,10 @@
 
 #include "kernels/cpu/kernels.hpp"
 #include "lib/comm/rounds.hpp"
-#include "lib/train/equipment.hpp"
+#include "lib/engine/device_setup.hpp"
 #include "tests/plan/pmpi_shim.hpp"
 #include "tests/support/catch.hpp"
-#include "tests/support/helpers.hpp"
+#include "tests/support/jobs.hpp"
 
 namespace vit::test {
 namespace {
@@ -47,6 +47,7 @@ Index count_wrong(const Collective& collective, int members, int member) {
 
 void check_collectives(int members, Index rows, Index chunk = World::kChunk) {
   constexpr Index kCols = 5;
+  REQUIRE(world().size() >= members);
   if (world().rank() >= members) return;
   const auto transport = world().connector(chunk)(first_ranks(members));
   for (Collective collective : {all_reduce({}), all_gather({}, 2), reduce_scatter({}, 2)}) {
@@ -73,6 +74,7 @@ TEST_CASE("collectives are right, and send the bytes that they count", "[.][16 r
 }
 
 TEST_CASE("small collectives on 16 ranks take a ring's bytes, in two rounds each way", "[.][16 ranks]") {
+  REQUIRE(world().size() == 16);
   const auto transport = world().connector()(first_ranks(16));
   std::vector<float> values(32);
   const Tensor data = view(values, 2);
@@ -115,6 +117,7 @@ std::vector<std::uint16_t> narrowed(std::vector<float> values, DType dtype) {
 TEST_CASE("a team adds 16-bit floats in f32, and rounds once", "[.][16 ranks]") {
   constexpr int kMembers = 7;
   constexpr Index kCount = 45;
+  REQUIRE(world().size() >= kMembers);
   for (const auto& [dtype, large] : {std::pair{DType::bf16, 256.0F}, {DType::f16, 2048.0F}}) {
     if (world().rank() >= kMembers) break;
     // In 16 bits, `large` + 1 rounds back to `large`. Each member has that addend for some of the elements.
@@ -130,12 +133,13 @@ TEST_CASE("a team adds 16-bit floats in f32, and rounds once", "[.][16 ranks]") 
 
 TEST_CASE("a device's 16-bit sums are right, with even and uneven pieces", "[.][16 ranks]") {
   constexpr int kMembers = 10;
+  REQUIRE(world().size() >= kMembers);
   if (world().rank() < kMembers) {
     const World ranks = world().first(kMembers);
-    const Equipment equipment = equip(config_of(""), ranks, ranks.connector(), 1, {}, 0);
-    const auto transport = equipment.connect(first_ranks(kMembers));
+    const DeviceSetup setup = set_up_device(job_of(""), ranks, ranks.connector(), 1, {}, 0);
+    const auto transport = setup.connect(first_ranks(kMembers));
     Group group(kMembers, ranks.rank(), transport.get());
-    Storage storage(*equipment.backend);
+    Storage storage(*setup.backend);
     for (const auto& [dtype, count] : {std::pair<DType, Index>{DType::bf16, 20}, {DType::bf16, 13}, {DType::f16, 20}}) {
       const auto multiples = [&, dtype = dtype, count = count](int factor) {
         std::vector<float> values(count);
@@ -145,9 +149,9 @@ TEST_CASE("a device's 16-bit sums are right, with even and uneven pieces", "[.][
       const Tensor data = storage.take(count, 1, dtype);
       for (const Collective& collective : {all_reduce(data), reduce_scatter(data, 1)}) {
         std::vector<std::uint16_t> halves = multiples(group.index());
-        equipment.backend->run(Upload{halves.data(), data});
+        setup.backend->run(Upload{halves.data(), data});
         group.run(collective);
-        equipment.backend->run(Download{data, halves.data()});
+        setup.backend->run(Download{data, halves.data()});
         const Range own = collective.gathers() ? Range{0, count} : collective.piece(kMembers, group.index());
         CHECK(std::equal(halves.begin() + own.begin, halves.begin() + own.end, multiples(45).begin() + own.begin));
       }
@@ -158,6 +162,7 @@ TEST_CASE("a device's 16-bit sums are right, with even and uneven pieces", "[.][
 
 TEST_CASE("collectives that are under way together finish, in whatever order each rank waits", "[.][16 ranks]") {
   constexpr int kMembers = 10;
+  REQUIRE(world().size() >= kMembers);
   if (world().rank() < kMembers) {
     const std::array transports{world().connector()(first_ranks(kMembers)), world().connector()(first_ranks(kMembers))};
     std::vector<std::vector<float>> values(12);  // more than a group moves at once
@@ -179,6 +184,7 @@ TEST_CASE("collectives that are under way together finish, in whatever order eac
 
 TEST_CASE("a long message arrives as chunks", "[.][16 ranks]") {
   using enum Message::Direction;
+  REQUIRE(world().size() >= 2);
   if (world().rank() < 2) {
     const auto transport = world().connector(7)({0, 1});
     Group group(2, world().rank(), transport.get());
@@ -202,6 +208,7 @@ TEST_CASE("a long message arrives as chunks", "[.][16 ranks]") {
 
 // It takes 2 GiB a rank, so ctest leaves it out: mpirun -np 2 vit_tests '[past 2^31]'
 TEST_CASE("more elements than MPI can count are gathered", "[.][past 2^31]") {
+  REQUIRE(world().size() == 2);
   std::vector<std::byte> bytes((std::size_t{1} << 31U) + 6, static_cast<std::byte>(world().rank() + 1));
   const auto transport = world().connector()({0, 1});
   Group(2, world().rank(), transport.get()).run(all_gather({bytes.data(), DType::u8, std::ssize(bytes), 1}, 1));

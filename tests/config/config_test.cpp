@@ -1,5 +1,6 @@
+#include "lib/base/file.hpp"
 #include "lib/config/keys.hpp"
-#include "lib/io/file.hpp"
+#include "lib/models/registry.hpp"
 #include "tests/support/catch.hpp"
 #include "tests/support/helpers.hpp"
 
@@ -59,7 +60,7 @@ TEST_CASE("a mistake is reported with its file, line, key and value", "[config]"
       {"parallel: {mp_degree: 2}", "did you mean parallel.tp_size?"},
       {"parallel: {tensor: {size: 4, mode: 2d}}", "unknown key parallel.tensor; did you mean parallel.tp_size?"},
       {"NUM_EPOCHS: 2", "did you mean train.epochs?"},
-      {"train: {eval_every_steps: 5}", "unknown key train.eval_every_steps; train has batch_size, epochs, max_steps,"},
+      {"train: {patience: 5}", "unknown key train.patience; train has batch_size, epochs, steps, max_steps,"},
       {"wandb: true", "unknown key wandb; a config has seed, device, precision, model, parallel,"},
       {"optimizer: {eps: 1e-60}", "not '1e-60'; in fp32 it rounds to 0"},
       {"optimizer: {betas: [0.9, 0.999999999]}", "in fp32 it rounds to 1"},
@@ -121,6 +122,7 @@ TEST_CASE("init_from's config replaces the defaults, and not what the user gives
 
 TEST_CASE("the manual has every key", "[config]") {
   const std::string manual = read_text(VIT_SOURCE_DIR "/docs/config.md", Index{1} << 20U);
+  all_models();  // which adds the families' keys
   for (const Key& key : config_keys()) {
     INFO(key.name);
     CHECK(has(manual, "| `" + key.name + "` |"));

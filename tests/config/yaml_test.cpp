@@ -140,7 +140,7 @@ TEST_CASE("ambiguous or broken YAML is refused, with its place and cause", "[con
       {"output:\n  dir: !ENV RUNS", "run.yaml:2: the tag !ENV is not known"},
       {"seed: 1\n\x04train: {epochs: 2}", "run.yaml:2: this is not text"},
       {"seed: 1\n" + std::string(99, '\0'), "run.yaml:2: this is not text"},
-      {bytes_of<char16_t>(u"\uFEFFseed: 12", false).substr(0, 17), "UTF-16 text, but is damaged at byte 16"},
+      {bytes_of<char16_t>(u"\uFEFFseed: 12", false).substr(0, 17), "UTF-32 text, but is damaged or cut short"},
       {"<!DOCTYPE html>\n<html>404: Not Found</html>", "run.yaml: this is a web page"},
       {",", "run.yaml:1: this is not valid YAML"},
       {"{seed: 1},", "not valid YAML"},

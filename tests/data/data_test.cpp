@@ -4,8 +4,10 @@
 #include <utility>
 
 #include "kernels/formulas.hpp"
-#include "lib/data/effects.hpp"
-#include "lib/data/image.hpp"
+#include "lib/data/images/augment.hpp"
+#include "lib/data/images/batches.hpp"
+#include "lib/data/images/effects.hpp"
+#include "lib/data/images/image.hpp"
 #include "lib/data/loader.hpp"
 #include "tests/support/catch.hpp"
 #include "tests/support/helpers.hpp"
@@ -21,10 +23,15 @@ void write_cifar(const TempFolder& folder) {
   folder.write("test_batch.bin", record(9) + record(0));
 }
 
-Loader loader_of(const Dataset& dataset, const Config& config, Loader::Use use, Index parts = 1, Index part = 0) {
-  return {dataset, config, use, [=](Index size) {
+Loader loader_of(const Dataset& dataset, const Config& config, Use use, Index parts = 1, Index part = 0) {
+  return {image_batches(dataset, config, use), use, [=](Index size) {
             return BatchNeeds{Range{0, size}.share(parts, part), {Range{0, size}.share(parts, part)}};
           }};
+}
+
+ImageSplits open_folder(const TempFolder& folder, const std::string& words) {
+  Config config = config_of(words + " data.path=" + folder.path());
+  return open_images(config, world());
 }
 
 TEST_CASE("five files of one record are five samples", "[data]") {
@@ -32,7 +39,7 @@ TEST_CASE("five files of one record are five samples", "[data]") {
   write_cifar(folder);
   folder.write("data_batch_3.bin", "");
   folder.write("data_batch_4.bin", record(3) + record(4));
-  const Data data = open_data(config_of("train.batch_size=1 data.path=" + folder.path()), world());
+  const ImageSplits data = open_folder(folder, "train.batch_size=1");
   REQUIRE(data.train->size() == 5);
   CHECK(data.test->size() == 2);
   std::vector<std::uint8_t> pixels(3072);
@@ -46,7 +53,7 @@ TEST_CASE("five files of one record are five samples", "[data]") {
 TEST_CASE("a faulty file is named", "[data]") {
   const TempFolder folder;
   const auto error = [&](const std::string& words = "train.batch_size=1") {
-    return input_error([&] { open_data(config_of(words + " data.path=" + folder.path()), world()); });
+    return input_error([&] { open_folder(folder, words); });
   };
   write_cifar(folder);
   CHECK(error() == "(no error)");
@@ -62,8 +69,8 @@ TEST_CASE("a faulty file is named", "[data]") {
 }
 
 TEST_CASE("an epoch has each image once, in an order of its own", "[data]") {
-  const Data data = generate_data(32, 1000, 103);  // so that a label is an index
-  const auto labels = [&](const std::string& words, Index epoch, Loader::Use use = Loader::Use::training) {
+  const ImageSplits data = generate_images(32, 1000, 103);  // so that a label is an index
+  const auto labels = [&](const std::string& words, Index epoch, Use use = Use::training) {
     const Config config = config_of("train.batch_size=10 " + words);
     Loader loader = loader_of(*data.train, config, use);
     std::vector<int> seen;
@@ -73,7 +80,7 @@ TEST_CASE("an epoch has each image once, in an order of its own", "[data]") {
     }
     return seen;
   };
-  const std::vector<int> in_order = labels("", 0, Loader::Use::evaluation);
+  const std::vector<int> in_order = labels("", 0, Use::evaluation);
   const std::vector<int> shuffled = labels("data.drop_last=false", 0);
   CHECK(in_order.size() == 103);
   CHECK(std::is_sorted(in_order.begin(), in_order.end()));
@@ -86,11 +93,11 @@ TEST_CASE("an epoch has each image once, in an order of its own", "[data]") {
 }
 
 TEST_CASE("crops and flips cover their range, and a share of a batch is that part of the whole", "[data]") {
-  const Data data = generate_data(32, 10, 400);
+  const ImageSplits data = generate_images(32, 10, 400);
   const Config config = config_of("train.batch_size=200");
-  const Batch whole = loader_of(*data.train, config, Loader::Use::training).get(1);
-  const Batch half = loader_of(*data.train, config, Loader::Use::training, 2, 1).get(1);
-  CHECK(std::equal(half.images.rbegin(), half.images.rend(), whole.images.rbegin()));
+  const Batch whole = loader_of(*data.train, config, Use::training).get(1);
+  const Batch half = loader_of(*data.train, config, Use::training, 2, 1).get(1);
+  CHECK(std::equal(half.inputs.rbegin(), half.inputs.rend(), whole.inputs.rbegin()));
   std::set<int> shifts;
   std::set<int> flips;
   for (std::size_t i = 0; i < 100; ++i) {
@@ -100,7 +107,7 @@ TEST_CASE("crops and flips cover their range, and a share of a batch is that par
   }
   CHECK(shifts == std::set{-4, -3, -2, -1, 0, 1, 2, 3, 4});
   CHECK(flips == std::set{0, 1});
-  const Batch scored = loader_of(*data.train, config, Loader::Use::evaluation).get(0);
+  const Batch scored = loader_of(*data.train, config, Use::evaluation).get(0);
   for (const Sample& sample : scored.samples) CHECK((sample.shift_x == 0 && sample.shift_y == 0 && sample.flip == 0));
 }
 
@@ -145,7 +152,7 @@ std::pair<Box, Index> changed(const Batch& batch, const Sample& sample) {
   Box box{{32, 0}, {32, 0}};
   Index count = 0;
   for (Index i = 0; i < 3072; ++i) {
-    if (std::cmp_equal(batch.images[Index{sample.image} * 3072 + i], sample.label)) continue;
+    if (std::cmp_equal(batch.inputs[Index{sample.input} * 3072 + i], sample.label)) continue;
     const auto widen = [](Range range, Index at) {
       return Range{std::min(range.begin, at), std::max(range.end, at + 1)};
     };
@@ -158,12 +165,12 @@ std::pair<Box, Index> changed(const Batch& batch, const Sample& sample) {
 TEST_CASE("a mixed image has as much of its partner as its target has", "[data]") {
   const Flat flat;
   const Config config = config_of("train.batch_size=249 data.augment=[mixup,cutmix]");
-  const Batch batch = loader_of(flat, config, Loader::Use::training).get(0);
+  const Batch batch = loader_of(flat, config, Use::training).get(0);
   int boxes = 0;
   for (int position = 0; position < 249; ++position) {
     const Sample& sample = batch.samples[position];
     if (sample.other_share > 0) CHECK(sample.other_label == batch.samples[248 - position].label);
-    const std::uint8_t* pixels = &batch.images[Index{sample.image} * 3072];
+    const std::uint8_t* pixels = &batch.inputs[Index{sample.input} * 3072];
     const auto [box, count] = changed(batch, sample);
     if (count == 0 || count == 3072) {
       CHECK(std::abs(pixels[0] - std::lerp(sample.label, sample.other_label, sample.other_share)) < 0.51);
@@ -198,7 +205,7 @@ TEST_CASE("mixup's share has the moments of its Beta distribution", "[data]") {
 TEST_CASE("erasing fills one box with noise, as often as it is told to", "[data]") {
   const Flat flat;
   const Config config = config_of("train.batch_size=250 data.augment=[erase] data.erase_prob=0.6");
-  const Batch batch = loader_of(flat, config, Loader::Use::training).get(0);
+  const Batch batch = loader_of(flat, config, Use::training).get(0);
   int erased = 0;
   for (const Sample& sample : batch.samples) {
     const auto [box, count] = changed(batch, sample);
@@ -206,40 +213,40 @@ TEST_CASE("erasing fills one box with noise, as often as it is told to", "[data]
     ++erased;
     const Index area = box.y.size() * box.x.size();
     CHECK((area >= 15 && area <= 365 && 10 * count > 27 * area));  // 2% to a third, with the sides rounded
-    const auto image = batch.images.begin() + Index{sample.image} * 3072;
+    const auto image = batch.inputs.begin() + Index{sample.input} * 3072;
     CHECK(std::set(image, image + 3072).size() > 30);
   }
   CHECK(std::abs(erased - 150) < 25);
 }
 
 TEST_CASE("RandAugment leaves an image alone when it skips both operations", "[data]") {
-  const Data data = generate_data(32, 10, 400);
+  const ImageSplits data = generate_images(32, 10, 400);
   const Config config = config_of("train.batch_size=400 data.augment=[rand_augment]");
   const Config plain = config_of("train.batch_size=400 data.augment=[]");
-  const Batch got = loader_of(*data.train, config, Loader::Use::training).get(0);
-  const Batch stored = loader_of(*data.train, plain, Loader::Use::training).get(0);
+  const Batch got = loader_of(*data.train, config, Use::training).get(0);
+  const Batch stored = loader_of(*data.train, plain, Use::training).get(0);
   int same = 0;
   for (Index i = 0; i < 400; ++i)
-    same += std::equal(&got.images[i * 3072], &got.images[i * 3072] + 3072, &stored.images[i * 3072]) ? 1 : 0;
+    same += std::equal(&got.inputs[i * 3072], &got.inputs[i * 3072] + 3072, &stored.inputs[i * 3072]) ? 1 : 0;
   CHECK(std::abs(same - 100) < 30);
-  CHECK(loader_of(*data.train, config, Loader::Use::evaluation).get(0).images ==
-        loader_of(*data.train, plain, Loader::Use::evaluation).get(0).images);
+  CHECK(loader_of(*data.train, config, Use::evaluation).get(0).inputs ==
+        loader_of(*data.train, plain, Use::evaluation).get(0).inputs);
 }
 
 TEST_CASE("the host crops and flips as the backend does", "[data]") {
-  const Data data = generate_data(40, 10, 20);
+  const ImageSplits data = generate_images(40, 10, 20);
   const std::string words = "model.image_size=40 train.batch_size=20 ";
   const Config plain = config_of(words);
   const Config config = config_of(words + "data.augment=[crop,flip,erase] data.erase_prob=0");
-  Batch stored = loader_of(*data.train, plain, Loader::Use::training).get(3);
-  const Batch got = loader_of(*data.train, config, Loader::Use::training).get(3);
+  Batch stored = loader_of(*data.train, plain, Use::training).get(3);
+  const Batch got = loader_of(*data.train, config, Use::training).get(3);
   ExtractPatches op{.image_size = 40};
-  op.images = {reinterpret_cast<std::byte*>(stored.images.data()), DType::u8, 20, 4800};
+  op.images = {reinterpret_cast<std::byte*>(stored.inputs.data()), DType::u8, 20, 4800};
   std::vector<std::uint8_t> wanted;
   for (const Sample& sample : stored.samples) {
     for (Index i = 0; i < 4800; ++i) wanted.push_back(image_byte(op, sample, i / 1600, i / 40 % 40, i % 40));
   }
-  CHECK((got.images == wanted));
+  CHECK((got.inputs == wanted));
   for (const Sample& sample : got.samples) CHECK((sample.shift_x == 0 && sample.shift_y == 0 && sample.flip == 0));
 }
 
@@ -247,7 +254,7 @@ TEST_CASE("a rank reads only its own images and their partners", "[data]") {
   for (const auto& [augment, parts, reads] : {std::tuple{"[erase]", 4, 10}, {"[mixup]", 4, 20}, {"[mixup]", 1, 40}}) {
     const Flat flat;
     const Config config = config_of(std::string("train.batch_size=40 data.augment=") + augment);
-    loader_of(flat, config, Loader::Use::training, parts, 0).get(0);
+    loader_of(flat, config, Use::training, parts, 0).get(0);
     CHECK(flat.reads == 2 * reads);  // the next batch too
   }
 }

@@ -1,18 +1,18 @@
-# Each file here is a target. An ordinary build runs it as a seeded property test, and scripts/fuzz.sh under libFuzzer.
+# Each file here is a target. An ordinary build runs it as a seeded property test, and scripts/dev/fuzz.sh under libFuzzer.
 option(VIT_FUZZ "Build the fuzz targets with libFuzzer, which needs Clang" OFF)
 
 add_library(fuzz_entry OBJECT driver/libfuzzer.cpp)
 if(VIT_FUZZ)
   add_compile_options(-fsanitize=fuzzer-no-link)
   add_link_options(-fsanitize=fuzzer)
-  # Only the folders that read files, because the rest takes minutes to build with sanitizers.
-  file(GLOB sources CONFIGURE_DEPENDS ${PROJECT_SOURCE_DIR}/lib/*/*.cpp)
-  list(FILTER sources INCLUDE REGEX "/lib/(checkpoint|config|data|io|mesh)/[^/]*$")
-  get_target_property(libraries vit_lib LINK_LIBRARIES)
-  list(FILTER libraries EXCLUDE REGEX "^(vit_|::@)")
-  add_library(fuzz_driver STATIC ${sources})
-  target_include_directories(fuzz_driver SYSTEM PRIVATE ${XXHASH_INCLUDE_DIR})
-  target_link_libraries(fuzz_driver PUBLIC ${libraries} INTERFACE $<TARGET_OBJECTS:fuzz_entry> fuzz_entry)
+  # libFuzzer follows the coverage of the folders that read files. The others are linked as they are.
+  get_target_property(folders vit_lib INTERFACE_LINK_LIBRARIES)
+  list(FILTER folders INCLUDE REGEX "^vit_(base|checkpoint|config|data|mesh|models)")
+  foreach(folder ${folders})
+    target_compile_options(${folder} PRIVATE -fsanitize=fuzzer-no-link)
+  endforeach()
+  add_library(fuzz_driver INTERFACE)
+  target_link_libraries(fuzz_driver INTERFACE $<TARGET_OBJECTS:fuzz_entry> fuzz_entry vit_lib)
 else()
   add_library(fuzz_driver STATIC driver/seeded.cpp)
   target_link_libraries(fuzz_driver PUBLIC vit_lib)

@@ -5,9 +5,9 @@
 
 #include <array>
 
-#include "lib/data/cifar.hpp"
+#include "lib/data/images/cifar.hpp"
 
-#include "lib/data/cifar_files.hpp"
+#include "lib/data/images/cifar_files.hpp"
 #include "tests/fuzz/target.hpp"
 #include "tests/support/helpers.hpp"
 
@@ -74,7 +74,7 @@ void check(const cifar::BatchFile& batch, Index classes = 10) {
 }
 
 void check(const std::string& archive) {
-  const std::optional<Data> data = open_cifar(archive, cifar::kImageSize, Resample::bilinear);
+  const std::optional<ImageSplits> data = open_cifar(archive, cifar::kImageSize, Resample::bilinear, World::alone());
   if (!data) throw InputError(archive + ": it holds other files");
   for (const Dataset* dataset : {data->train.get(), data->test.get()}) {
     for (Index i = 0; i < dataset->size(); ++i)

@@ -1,9 +1,9 @@
 // JPEG and PNG files, and the EXIF block that either may hold.
-#include "lib/data/image.hpp"
+#include "lib/data/images/image.hpp"
 
 #include <array>
 
-#include "lib/data/decoders.hpp"
+#include "lib/data/images/decoders.hpp"
 #include "tests/fuzz/target.hpp"
 #include "tests/support/helpers.hpp"
 

@@ -29,9 +29,15 @@ void read_weights(const std::string& path) {
 
 std::vector<std::string> seeds() {
   return {
-      kHeader, with_header(kHeader),
+      kHeader,
+      with_header(kHeader),
       R"({"model_type": "vit", "qkv_bias": true, "num_channels": 3, "hidden_size": 48, "hidden_act": "gelu",
               "layer_norm_eps": 1e-12, "id2label": {"0": "caf\u00e9", "1": "b"}, "architectures": ["ViT"]})",
+      R"({"model_type": "gpt2", "n_embd": 48, "n_head": 4, "n_inner": null, "vocab_size": 101, "embd_pdrop": 0.1,
+              "activation_function": "gelu_new", "scale_attn_weights": true, "eos_token_id": 100})",
+      R"({"model_type": "llama", "hidden_size": 48, "num_attention_heads": 4, "num_key_value_heads": 2,
+              "pad_token_id": -1, "rope_theta": 5e5, "rope_scaling": {"rope_type": "llama3", "factor": 8,
+              "low_freq_factor": 1, "high_freq_factor": 4, "original_max_position_embeddings": 64}})",
       R"({"image_mean": [0.5, 0.4, 0.3], "image_std": 0.2, "resample": 3, "rescale_factor": 0.5, "do_rescale": true})",
       R"({"weight_map": {"a": "part", "b": "part"}})"};
 }

@@ -41,6 +41,12 @@ double decode(DType dtype, std::uint32_t bits) {
 
 }  // namespace
 
+Matrix filled(Index rows, Index cols, double value) {
+  Matrix matrix(rows, cols);
+  std::fill(matrix.values.begin(), matrix.values.end(), value);
+  return matrix;
+}
+
 double round_to(DType dtype, double value) {
   if (value == 0 || !std::isfinite(value)) return value;
   const int exponent = std::max(std::ilogb(value), dtype == DType::f16 ? -14 : -126);
@@ -74,11 +80,7 @@ Tensor Bench::put(const Matrix& matrix, DType dtype) {
   return whole.row_range({0, matrix.rows}).col_range({0, matrix.cols});
 }
 
-Tensor Bench::blank(Index rows, Index cols, DType dtype) {
-  Matrix matrix(rows, cols);
-  std::fill(matrix.values.begin(), matrix.values.end(), kNan);
-  return put(matrix, dtype);
-}
+Tensor Bench::blank(Index rows, Index cols, DType dtype) { return put(filled(rows, cols, kNan), dtype); }
 
 Matrix Bench::get(const Tensor& tensor) {
   Matrix matrix(tensor.rows, tensor.cols);
@@ -100,10 +102,11 @@ double Bench::error(const Tensor& got, const Matrix& wanted, double slack) {
   if (got.rows != wanted.rows || got.cols != wanted.cols) return kInfinity;
   const Matrix values = get(got);
   double largest = 0;
-  for (const double value : wanted.values) largest = std::max(largest, std::abs(value));
+  for (const double value : wanted.values) largest = std::max(largest, std::isinf(value) ? 0 : std::abs(value));
   const double least = got.dtype == DType::f16 ? 0x1p-25 : 1e-30;
   double worst = 0;
   for (std::size_t i = 0; i < wanted.values.size(); ++i) {
+    if (values.values[i] == wanted.values[i]) continue;
     const double allowed = std::ldexp(std::abs(wanted.values[i]), -precision_of(got.dtype)) + slack * largest + least;
     const double error = std::abs(values.values[i] - wanted.values[i]) / allowed;
     if (std::isnan(error)) return kInfinity;
@@ -129,6 +132,18 @@ void on_every_backend(const std::function<void(Bench&)>& test) {
     if (seen.insert(backend->description()).second) in_each_type(*backend);
   }
   hwy::SetSupportedTargetsForTest(0);
+}
+
+void check_on_any_threads(const std::function<std::vector<Tensor>(Bench&)>& work) {
+  const auto results_on = [&](int threads) {
+    const auto backend = make_cpu_backend(threads);
+    Bench bench(*backend, DType::f32);
+    std::vector<std::vector<double>> results;
+    for (const Tensor& result : work(bench)) results.push_back(bench.get(result).values);
+    return results;
+  };
+  const auto alone = results_on(1);
+  for (const int threads : {2, 3, 5}) CHECK((results_on(threads) == alone));
 }
 
 }  // namespace vit::test

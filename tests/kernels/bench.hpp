@@ -20,11 +20,20 @@ struct Matrix {
   std::vector<double> values;
 };
 
+Matrix filled(Index rows, Index cols, double value);
+
 // To the nearest value of the type, ties to even.
 double round_to(DType dtype, double value);
 
 // The factor that dropout gives an element, from its definition.
 double dropout_factor(const Dropout& dropout, std::uint32_t step, Index element);
+
+// Views of a tensor in which each key head has `group` heads of Q, then one of K and one of V.
+inline Qkv fused_views(const Tensor& queries, const Tensor& keys, const AttentionShape& shape) {
+  const Index dim = shape.head_dim;
+  const Index stride = (shape.group + 2) * dim;
+  return {{queries, 0, stride}, {keys, stride - 2 * dim, stride}, {keys, stride - dim, stride}};
+}
 
 class Bench {
  public:
@@ -58,7 +67,7 @@ class Bench {
   }
 
   // The largest error, in units of what is allowed: one rounding to the tensor's type, and `slack` times the largest
-  // wanted value for the arithmetic. It is infinite for NaN.
+  // wanted value for the arithmetic. It is infinite for NaN, and an infinite value must be met exactly.
   double error(const Tensor& got, const Matrix& wanted, double slack = 2e-6);
 
  private:
@@ -71,5 +80,8 @@ class Bench {
 
 // Calls `test` for each instruction set that this CPU has, or else on the GPU, in each compute type.
 void on_every_backend(const std::function<void(Bench&)>& test);
+
+// Checks that `work` gives the same results, to the bit, on one CPU thread and on several.
+void check_on_any_threads(const std::function<std::vector<Tensor>(Bench&)>& work);
 
 }  // namespace vit::test

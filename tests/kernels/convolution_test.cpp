@@ -11,7 +11,7 @@ namespace {
 
 using Result = Convolve::Result;
 
-constexpr std::array<Sliding, 10> kWindows{{
+constexpr std::array<ConvGeometry, 10> kWindows{{
     {},
     {{1, 1, 12}, {1, 1, 3}, {1, 1, 2}, {0, 0, 0}},  // no window reaches the last input
     {{1, 1, 7}, {1, 1, 2}, {1, 1, 3}, {0, 0, 3}},   // gaps between windows, and one that is all padding
@@ -31,8 +31,8 @@ struct Contact {
   Index tap;
 };
 
-std::vector<Sliding::Sizes> points_of(const Sliding::Sizes& box) {
-  std::vector<Sliding::Sizes> points;
+std::vector<ConvGeometry::Sizes> points_of(const ConvGeometry::Sizes& box) {
+  std::vector<ConvGeometry::Sizes> points;
   for (Index i = 0; i < box[0]; ++i) {
     for (Index j = 0; j < box[1]; ++j) {
       for (Index k = 0; k < box[2]; ++k) points.push_back({i, j, k});
@@ -41,7 +41,7 @@ std::vector<Sliding::Sizes> points_of(const Sliding::Sizes& box) {
   return points;
 }
 
-std::vector<Contact> contacts_of(const Sliding& window, Index samples) {
+std::vector<Contact> contacts_of(const ConvGeometry& window, Index samples) {
   const auto outputs = points_of({window.output(0), window.output(1), window.output(2)});
   const auto taps = points_of(window.kernel);
   std::vector<Contact> contacts;
@@ -72,7 +72,7 @@ struct Variant {
   int runs = 1;            // of one routine
 };
 
-void check_convolution(Bench& bench, const Sliding& window, Sizes sizes, Variant variant = {}) {
+void check_convolution(Bench& bench, const ConvGeometry& window, Sizes sizes, Variant variant = {}) {
   const auto [samples, in, out] = sizes;
   INFO(window.inputs() << " inputs, " << window.taps() << " taps, " << samples << " x " << in << " x " << out);
   const Matrix x = bench.random(samples * window.inputs(), in);
@@ -93,9 +93,9 @@ void check_convolution(Bench& bench, const Sliding& window, Sizes sizes, Variant
   const Convolve for_y{Result::y, window, put(x), put(w), blank(y), variant.biased ? put(bias) : Tensor{}, rounded};
   const Convolve for_dx{Result::dx, window, blank(dx), for_y.w, put(dy), {}, rounded};
   const Convolve for_dw{Result::dw, window, for_y.x, put(dw), for_dx.y, {}, rounded};
-  const Routine routine = bench.backend().routine();
+  const CapturedGraph graph = bench.backend().captured_graph();
   for (int run = 0; run < variant.runs; ++run) {
-    routine([&] {
+    graph([&] {
       for (const Convolve& op : {for_y, for_dx, for_dw}) bench.run(op);
     });
   }
@@ -126,7 +126,7 @@ void with_and_without_cudnn(const std::function<void(Bench&)>& test) {
 
 TEST_CASE("a convolution and its gradients in one, two and three dimensions", "[kernels]") {
   with_and_without_cudnn([](Bench& bench) {
-    for (const Sliding& window : kWindows) {
+    for (const ConvGeometry& window : kWindows) {
       check_convolution(bench, window, {3, 3, 6});
       check_convolution(bench, window, {1, 5, 1}, {.biased = false});
     }
@@ -146,12 +146,13 @@ TEST_CASE("a convolution with no samples or no channels", "[kernels]") {
 
 TEST_CASE("a convolution can be recorded and played back", "[kernels]") {
   with_and_without_cudnn([](Bench& bench) {
-    for (const Sliding& window : {kWindows[4], kWindows[8]}) check_convolution(bench, window, {2, 3, 5}, {.runs = 3});
+    for (const ConvGeometry& window : {kWindows[4], kWindows[8]})
+      check_convolution(bench, window, {2, 3, 5}, {.runs = 3});
   });
 }
 
 // x holds a few whole numbers, so many windows have a tie, and with a low mean many have nothing above zero.
-void check_pooling(Bench& bench, const Sliding& window, Index samples, Index channels, double mean) {
+void check_pooling(Bench& bench, const ConvGeometry& window, Index samples, Index channels, double mean) {
   INFO(window.inputs() << " inputs, " << window.taps() << " taps, " << samples << " x " << channels);
   Matrix x = bench.random(samples * window.inputs(), channels, 1, mean);
   for (double& value : x.values) value = std::round(value);
@@ -189,7 +190,7 @@ void check_pooling(Bench& bench, const Sliding& window, Index samples, Index cha
 TEST_CASE("pooling takes the first of the largest, and nothing that is not above zero", "[kernels]") {
   on_every_backend([](Bench& bench) {
     if (bench.dtype() != DType::f32) return;
-    for (const Sliding& window : kWindows) {
+    for (const ConvGeometry& window : kWindows) {
       check_pooling(bench, window, 3, 7, 0);
       check_pooling(bench, window, 2, 36, -1);
     }

@@ -1,4 +1,5 @@
 #include <cmath>
+#include <complex>
 #include <numbers>
 
 #include "tests/kernels/bench.hpp"
@@ -100,6 +101,67 @@ TEST_CASE("GELU and its derivative, in both forms", "[kernels]") {
   });
 }
 
+TEST_CASE("SwiGLU and its gradient, on odd, aligned and empty shapes", "[kernels]") {
+  on_every_backend([](Bench& bench) {
+    const auto silu = [](double x) { return x / (1 + std::exp(-x)); };
+    for (const auto& [rows, units, gap] : {std::array<Index, 3>{9, 37, 3}, {9, 24, 0}, {0, 5, 3}, {4, 0, 3}}) {
+      bench.set_gap(gap);
+      Matrix x = bench.random(rows, 2 * units, 3);
+      if (!x.values.empty()) x(0, 0) = -128;  // e^128 overflows f32
+      const Matrix dy = bench.random(rows, units);
+      Matrix y = dy;
+      Matrix dx = x;
+      for (std::size_t i = 0; i < y.values.size(); ++i) {
+        const double gate = x.values[2 * i];
+        const double up = x.values[2 * i + 1];
+        y.values[i] = silu(gate) * up;
+        dx.values[2 * i] = dy.values[i] * up * (silu(gate + 1e-6) - silu(gate - 1e-6)) / 2e-6;
+        dx.values[2 * i + 1] = dy.values[i] * silu(gate);
+      }
+      const SwiGlu op{bench.put(x), bench.blank(rows, units, bench.dtype())};
+      bench.run(op);
+      CHECK(bench.error(op.y, y) <= 1);
+      for (const Tensor& to : {bench.blank(rows, 2 * units, bench.dtype()), op.x}) {
+        bench.run(SwiGluBackward{op.x, bench.put(dy), to});
+        CHECK(bench.error(to, dx) <= 1);
+      }
+    }
+  });
+}
+
+// Three heads of each key head are turned, and the columns around them stay.
+void check_rope(Bench& bench, Index tokens, Index key_heads, Index dim, bool inverse) {
+  const Index half = dim / 2;
+  const Index stride = 4 * dim + 4;
+  const Matrix x = bench.random(2 * tokens, key_heads * stride);
+  Matrix wanted = x;
+  Matrix angles(tokens, dim);
+  for (Index r = 0; r < x.rows; ++r) {
+    for (Index i = 0; i < half; ++i) {
+      const auto turn = std::polar(1.0, (r % tokens + 11) * std::pow(100, -2.0 * i / dim));
+      angles(r % tokens, i) = turn.real();
+      angles(r % tokens, half + i) = turn.imag();
+      for (Index head = 0; head < 3 * key_heads; ++head) {
+        const Index c = head / 3 * stride + 4 + head % 3 * dim + i;
+        const auto turned = std::complex(x(r, c), x(r, c + half)) * (inverse ? std::conj(turn) : turn);
+        wanted(r, c) = turned.real();
+        wanted(r, c + half) = turned.imag();
+      }
+    }
+  }
+  const Rope op{{bench.put(x), 4, stride}, 3, bench.put(angles, DType::f32), inverse};
+  bench.run(op);
+  CHECK(bench.error(op.x.tensor, wanted) <= 1);
+}
+
+TEST_CASE("RoPE turns element i of a head with element i + dim / 2, and back", "[kernels]") {
+  on_every_backend([](Bench& bench) {
+    for (const auto& [tokens, key_heads, dim] : {std::array<Index, 3>{5, 2, 38}, {3, 1, 64}, {0, 2, 8}, {5, 0, 8}}) {
+      for (const bool inverse : {false, true}) check_rope(bench, tokens, key_heads, dim, inverse);
+    }
+  });
+}
+
 TEST_CASE("column sums and zeros", "[kernels]") {
   on_every_backend([](Bench& bench) {
     for (const Index rows : {0, 1, 2100}) {
@@ -120,14 +182,14 @@ TEST_CASE("patches are cut from the padded, cropped and flipped image", "[kernel
     using Image = std::array<std::uint8_t, std::size_t{3} * 7 * 7>;
     std::vector<Image> images(2);
     for (std::size_t i = 0; i < 2 * sizeof(Image); ++i) images[i / sizeof(Image)][i % sizeof(Image)] = i * 37 % 256;
-    const std::vector<Sample> samples{{.image = 1}, {.image = 0, .shift_x = 2, .shift_y = -1, .flip = 1}};
+    const std::vector<Sample> samples{{.input = 1}, {.input = 0, .shift_x = 2, .shift_y = -1, .flip = 1}};
     const ExtractPatches op{bench.put_raw(images),
                             bench.put_raw(samples).row<Sample>(0),
                             7,
                             3,
                             {0.1F, 0.2F, 0.3F},
                             {0.5F, 0.25F, 2},
-                            {0, 5},
+                            {-1, 4},
                             4,
                             bench.blank(10, 20, bench.dtype())};
     bench.run(op);
@@ -139,7 +201,7 @@ TEST_CASE("patches are cut from the padded, cropped and flipped image", "[kernel
         const Index out_x = (r % 5 - 1) % 2 * 3 + (4 + c) % 3;
         const Index y = (r % 5 - 1) / 2 * 3 + (4 + c) / 3 % 3 + sample.shift_y;
         const Index x = (sample.flip == 1 ? 6 - out_x : out_x) + sample.shift_x;
-        const double byte = y < 0 || x > 6 ? 0 : images[sample.image][(channel * 7 + y) * 7 + x];
+        const double byte = y < 0 || x > 6 ? 0 : images[sample.input][(channel * 7 + y) * 7 + x];
         wanted(r, c) = (byte / 255 - op.mean[channel]) / op.std[channel];
       }
     }

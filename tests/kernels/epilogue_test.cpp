@@ -41,28 +41,35 @@ struct ExactMatMul {
 constexpr std::array<std::array<Index, 3>, 6> kShapes{
     {{9, 3, 37}, {6, 0, 5}, {0, 3, 5}, {3, 4, 0}, {111, 7, 144}, {102, 530, 80}}};
 
-double gelu(double x) { return x / 2 * std::erfc(-x / std::numbers::sqrt2); }
+double gelu(GeluForm form, double x) {
+  if (form == GeluForm::erf) return x / 2 * std::erfc(-x / std::numbers::sqrt2);
+  return x / 2 * (1 + std::tanh(std::sqrt(2 / std::numbers::pi) * (x + 0.044715 * x * x * x)));
+}
 
-TEST_CASE("GELU and its backward as epilogues", "[kernels]") {
+void check_gelu(Bench& bench, GeluForm form, Index rows, Index inner, Index cols) {
+  ExactMatMul forward(bench, rows, inner, cols, false);
+  const Tensor y = bench.blank(rows, cols, bench.dtype());
+  forward.op.epilogue = Gelu{.form = form, .y = y};
+  bench.run(forward.op);
+  Matrix wanted = forward.result;
+  for (double& value : wanted.values) value = gelu(form, value);
+  CHECK(bench.error(y, wanted) <= 1);
+
+  ExactMatMul backward(bench, rows, inner, cols, false);
+  backward.op.epilogue = GeluBackward{form, forward.op.out};
+  bench.run(backward.op);
+  for (std::size_t i = 0; i < wanted.values.size(); ++i) {
+    const double x = forward.result.values[i];
+    wanted.values[i] = backward.result.values[i] * (gelu(form, x + 1e-6) - gelu(form, x - 1e-6)) / 2e-6;
+  }
+  CHECK(bench.error(backward.op.out, wanted) <= 2);  // a derivative that was kept has been rounded too
+}
+
+TEST_CASE("GELU and its backward as epilogues, in both forms", "[kernels]") {
   on_every_backend([](Bench& bench) {
     for (const auto& [rows, inner, cols] : kShapes) {
       INFO(rows << " x " << inner << " x " << cols);
-      ExactMatMul forward(bench, rows, inner, cols, false);
-      const Tensor y = bench.blank(rows, cols, bench.dtype());
-      forward.op.epilogue = Gelu{.form = GeluForm::erf, .y = y};
-      bench.run(forward.op);
-      Matrix wanted = forward.result;
-      for (double& value : wanted.values) value = gelu(value);
-      CHECK(bench.error(y, wanted) <= 1);
-
-      ExactMatMul backward(bench, rows, inner, cols, false);
-      backward.op.epilogue = GeluBackward{GeluForm::erf, forward.op.out};
-      bench.run(backward.op);
-      for (std::size_t i = 0; i < wanted.values.size(); ++i) {
-        const double x = forward.result.values[i];
-        wanted.values[i] = backward.result.values[i] * (gelu(x + 1e-6) - gelu(x - 1e-6)) / 2e-6;
-      }
-      CHECK(bench.error(backward.op.out, wanted) <= 2);  // a derivative that was kept has been rounded too
+      for (const GeluForm form : {GeluForm::erf, GeluForm::tanh}) check_gelu(bench, form, rows, inner, cols);
     }
   });
 }

@@ -6,9 +6,10 @@
 #include <set>
 
 #include "kernels/cuda/backend.hpp"
-#include "lib/train/worker.hpp"
+#include "lib/engine/worker.hpp"
+#include "tests/kernels/bench.hpp"
 #include "tests/support/catch.hpp"
-#include "tests/support/helpers.hpp"
+#include "tests/support/jobs.hpp"
 
 namespace vit::test {
 namespace {
@@ -34,18 +35,20 @@ struct WatchedGpu {
 void attend(Backend& backend, const AttentionShape& shape, DType dtype, float probability) {
   Storage storage(backend);
   const Index samples = shape.samples.size();
-  const Index width = shape.heads.size() * shape.head_dim;
-  const auto take = [&](Range tokens, Index parts) {
-    return storage.take(samples * tokens.size(), parts * width, dtype);
+  const auto take = [&](Range tokens, Index heads) {
+    return storage.take(samples * tokens.size(), heads * shape.head_dim, dtype);
+  };
+  const auto take_qkv = [&] {
+    const Index heads = shape.query_heads() + 2 * shape.heads.size();
+    return fused_views(take(shape.queries, heads), take(shape.keys, heads), shape);
   };
   const Attention op{shape,
                      {probability, {}, storage.take(1, sizeof(StepState), DType::u8).row<StepState>(0)},
-                     take(shape.queries, 1),
-                     take(shape.keys, 2),
-                     take(shape.queries, 1),
-                     storage.take(samples * shape.heads.size(), shape.queries.size(), DType::f32)};
+                     take_qkv(),
+                     take(shape.queries, shape.query_heads()),
+                     storage.take(samples * shape.query_heads(), shape.queries.size(), DType::f32)};
   backend.run(op);
-  backend.run(AttentionBackward{op, take(shape.queries, 1), take(shape.queries, 1), take(shape.keys, 2)});
+  backend.run(AttentionBackward{op, take(shape.queries, shape.query_heads()), take_qkv()});
   float any = 0;
   backend.run(Download{op.log_sum_exp.reshaped(1, 1), &any});  // which throws if a kernel has failed
 }
@@ -55,21 +58,29 @@ TEST_CASE("16-bit attention runs on the libraries, at up to 8,192 tokens", "[.][
     Index samples, heads, queries, keys, head_dim;
     float dropout;
     bool fused;
+    Index group = 1;
+    bool causal = false;
   };
   for (const Case& c : {Case{100, 8, 65, 65, 32, 0, true},
                         {128, 12, 577, 577, 64, 0, true},  // ViT-B at 384 pixels
                         {1, 12, 4097, 4097, 8, 0, true},
                         {2, 12, 8192, 8192, 128, 0, true},
-                        {2, 4, 2049, 2048, 72, 0, true},  // a turn of the ring
-                        {128, 12, 1, 197, 64, 0, false},  // the last block
+                        {2, 4, 2049, 2048, 72, 0, true},            // a turn of the ring
+                        {128, 12, 1, 197, 64, 0, false},            // one query for each sample
+                        {8, 12, 1024, 1024, 64, 0, true, 1, true},  // GPT-2
+                        {8, 12, 1024, 1024, 64, 0.1F, false, 1, true},
+                        {4, 3, 2047, 2047, 64, 0, true, 3, true},   // SmolLM2
+                        {1, 8, 8192, 8192, 128, 0, true, 4, true},  // Llama 3 8B
                         {128, 4, 65, 65, 64, 0.1F, false},
                         {1, 2, 8192, 8192, 64, 0.1F, false},
                         {1, 2, 8192, 8192, 264, 0, false}}) {
     for (const DType dtype : {DType::bf16, DType::f16}) {
       INFO(c.queries << " queries, " << c.keys << " keys, " << c.head_dim << " wide, dropout " << c.dropout);
       WatchedGpu gpu;
-      attend(*gpu.backend, {{0, c.samples}, {0, c.heads}, {0, c.queries}, {0, c.keys}, c.heads, c.keys, c.head_dim},
-             dtype, c.dropout);
+      attend(
+          *gpu.backend,
+          {{0, c.samples}, {0, c.heads}, {0, c.queries}, {0, c.keys}, c.heads, c.keys, c.head_dim, c.group, c.causal},
+          dtype, c.dropout);
       const bool fused = c.fused && gpu.is_ampere_or_later();
       CHECK(gpu.routes["attention"] == Kernels{fused ? "cuDNN" : "batched matmuls"});
       CHECK(gpu.routes["attention's backward"] == gpu.routes["attention"]);
@@ -82,13 +93,13 @@ constexpr Index kSamples = 128;
 
 // Of a step's forward and backward.
 double pass_bytes_of_vit_base(Index blocks) {
-  const Job job(config_of(fmt::format("precision=bf16 data.source=generated train.batch_size={} model.image_size=224 "
-                                      "model.patch_size=16 model.hidden_size=768 model.num_attention_heads=12 "
-                                      "model.intermediate_size=3072 model.num_hidden_layers={}",
-                                      kSamples, blocks)),
-                1);
+  const Job job =
+      job_of(fmt::format("precision=bf16 data.source=generated train.batch_size={} model.image_size=224 "
+                         "model.patch_size=16 model.hidden_size=768 model.num_attention_heads=12 "
+                         "model.intermediate_size=3072 model.num_hidden_layers={}",
+                         kSamples, blocks));
   WatchedGpu gpu;
-  Worker worker(job, 0, *gpu.backend, {}, rehearse(job, 0).arenas);
+  Worker worker(job, 0, *gpu.backend, {}, dry_run(job, 0).arenas);
   const Batch batch{.size = kSamples, .samples = std::vector<Sample>(kSamples)};
   double bytes = 0;
   worker.step(batch, 1, 0, [&] { bytes = gpu.backend->pass_bytes(); });

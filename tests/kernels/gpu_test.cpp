@@ -43,7 +43,7 @@ Dropout dropout_of(Bench& bench, float probability, Purpose purpose) {
 Copy dropping_into(Bench& bench, const Tensor& to) {
   return {.to = to,
           .dropout = dropout_of(bench, 0.3F, Purpose::mlp_dropout),
-          .window = {5, {2, 5}, 9, 11, to.cols + 13},
+          .offset = {5, {2, 5}, 9, 11, to.cols + 13},
           .drop_path = dropout_of(bench, 0.3F, Purpose::mlp_path)};
 }
 
@@ -90,7 +90,7 @@ TEST_CASE("aligned LayerNorm at each width", "[.][gpu]") {
           cols,      f32(rows, cols), f32(1, cols), f32(1, cols), dropping_into(bench, rounded())};
       bench.run(norm);
       bench.run(backward);
-      return Results{norm.unit, norm.y, backward.dx, backward.d_gain, backward.d_bias, backward.branch.to};
+      return Results{norm.x_hat, norm.y, backward.dx, backward.d_gain, backward.d_bias, backward.branch.to};
     });
   }
 }
@@ -133,28 +133,28 @@ TEST_CASE("an MLP's matmuls with their epilogues", "[.][gpu]") {
 
 Results attend(Bench& bench, const AttentionShape& shape, float probability) {
   const Index rows = shape.samples.size() * shape.all_tokens;
-  const Index width = shape.heads.size() * shape.head_dim;
-  const Tensor qkv = bench.put(bench.random(rows, 3 * width));
-  const Tensor d_qkv = bench.blank(rows, 3 * width, bench.dtype());
-  const Attention op{shape,
-                     dropout_of(bench, probability, Purpose::attention_dropout),
-                     qkv,
-                     qkv,
+  const Index width = shape.query_heads() * shape.head_dim;
+  const Index fused_width = width + 2 * shape.heads.size() * shape.head_dim;
+  const Tensor qkv = bench.put(bench.random(rows, fused_width));
+  const Tensor d_qkv = bench.blank(rows, fused_width, bench.dtype());
+  const Attention op{shape, dropout_of(bench, probability, Purpose::attention_dropout), fused_views(qkv, qkv, shape),
                      bench.blank(rows, width, bench.dtype()),
-                     bench.blank(shape.samples.size() * shape.heads.size(), shape.all_tokens, DType::f32)};
+                     bench.blank(shape.samples.size() * shape.query_heads(), shape.all_tokens, DType::f32)};
   bench.run(op);
-  bench.run(AttentionBackward{op, bench.put(bench.random(rows, width)), d_qkv, d_qkv});
+  bench.run(AttentionBackward{op, bench.put(bench.random(rows, width)), fused_views(d_qkv, d_qkv, shape)});
   return {op.out, op.log_sum_exp, d_qkv};
 }
 
 // cuDNN then takes samples or heads in runs, whose statistics are not all aligned. Batched matmuls take some heads,
 // or some queries of one.
 TEST_CASE("attention in pieces that fit a small workspace", "[.][gpu]") {
-  const AttentionShape shape{{1, 4}, {1, 6}, {0, 21}, {0, 21}, 6, 21, 16};
-  for (const auto& [kib, probability] : {std::pair{512, 0.0F}, {128, 0.0F}, {32, 0.25F}, {8, 0.25F}}) {
-    INFO(kib << " KiB");
-    const auto work = [&, dropout = probability](Bench& bench) { return attend(bench, shape, dropout); };
-    check_beside_cpu(work, 2, {.most_workspace = Index{kib} << 10U});
+  for (const AttentionShape& shape : {AttentionShape{{1, 4}, {1, 6}, {0, 21}, {0, 21}, 6, 21, 16},
+                                      AttentionShape{{1, 3}, {1, 4}, {0, 21}, {0, 21}, 6, 21, 16, 2, true}}) {
+    for (const auto& [kib, probability] : {std::pair{512, 0.0F}, {128, 0.0F}, {32, 0.25F}, {8, 0.25F}}) {
+      INFO(kib << " KiB, groups of " << shape.group);
+      const auto work = [&, dropout = probability](Bench& bench) { return attend(bench, shape, dropout); };
+      check_beside_cpu(work, 2, {.most_workspace = Index{kib} << 10U});
+    }
   }
 }
 

@@ -1,4 +1,5 @@
 #include <cmath>
+#include <set>
 
 #include "tests/kernels/bench.hpp"
 #include "tests/support/catch.hpp"
@@ -50,11 +51,73 @@ TEST_CASE("cross-entropy with smoothing and mixed labels, over uneven and empty 
                              part.end == 0 ? totals.row<Totals>(0) : nullptr, dx.col_range(part)});
     }
     const auto got = bench.get_raw<Totals>(totals);
-    CHECK(got.samples == kRows);
+    CHECK(got.targets == kRows);
     CHECK(got.correct == wanted.correct);
     CHECK(std::abs(got.loss / wanted.loss - 1) < 2e-6);
     CHECK(bench.error(dx, d_logits) <= 1);
   });
+}
+
+// Rows of a vocabulary that is wider than a GPU's block. Every fourth has no label.
+struct Text {
+  static constexpr Index kRows = 14;
+  static constexpr Index kClasses = 5003;
+
+  explicit Text(Bench& bench) : logits(bench.random(kRows, kClasses, 3)), samples(kRows) {
+    for (int r = 0; r < kRows; ++r) samples[r].label = r % 4 == 3 ? kNoLabel : r * 385 % static_cast<int>(kClasses);
+    logits(1, 385) = logits(1, 4000) = 20;  // of equal logits the first wins, which is the label here,
+    logits(2, 3) = logits(2, 770) = 20;     // and is not here
+    logits(3, 0) = NAN;                     // a row without a label does not count, whatever it holds
+    logits(13, 2) = 20;
+  }
+
+  // The gradient replaces the logits. Returns it, and the totals as bytes.
+  std::pair<Tensor, Tensor> run(Bench& bench) const {
+    const Tensor x = bench.put(logits, DType::f32);
+    const Tensor summaries = bench.blank(kRows, kSummaryCols, DType::f32);
+    const Tensor totals = bench.put_raw<Totals>({{.targets = 100}});
+    const auto* labels = bench.put_raw(samples).row<Sample>(0);
+    const auto* state = bench.put_raw<StepState>({{.loss_weight = 4}}).row<StepState>(0);
+    bench.run(SummariseLogits{x, labels, 0, summaries});
+    bench.run(CrossEntropy{x, labels, 0, kClasses, summaries, 0, state, totals.row<Totals>(0), x});
+    return {x, totals};
+  }
+
+  Matrix logits;
+  std::vector<Sample> samples;
+};
+
+TEST_CASE("cross-entropy in place over a large vocabulary, with rows that have no label", "[kernels]") {
+  on_every_backend([](Bench& bench) {
+    const Text text(bench);
+    Matrix d_logits(Text::kRows, Text::kClasses);
+    double loss = 0;
+    for (Index r = 0; r < Text::kRows; ++r) {
+      const Index label = text.samples[r].label;
+      if (label == kNoLabel) continue;
+      double sum = 0;
+      for (Index c = 0; c < Text::kClasses; ++c) sum += std::exp(text.logits(r, c));
+      for (Index c = 0; c < Text::kClasses; ++c)
+        d_logits(r, c) = (std::exp(text.logits(r, c)) / sum - (c == label ? 1 : 0)) * 4;
+      loss += std::log(sum) - text.logits(r, label);
+    }
+    const auto [gradient, totals] = text.run(bench);
+    const auto got = bench.get_raw<Totals>(totals);
+    CHECK(got.targets == 111);
+    CHECK(got.correct == 2);  // rows 1 and 13
+    CHECK(std::abs(got.loss / loss - 1) < 2e-6);
+    CHECK(bench.error(gradient, d_logits) <= 1);
+  });
+}
+
+TEST_CASE("cross-entropy gives the same bits on any number of threads", "[kernels]") {
+  std::set<double> losses;
+  check_on_any_threads([&](Bench& bench) {
+    const auto [gradient, totals] = Text(bench).run(bench);
+    losses.insert(bench.get_raw<Totals>(totals).loss);
+    return std::vector{gradient};
+  });
+  CHECK(losses.size() == 1);
 }
 
 TEST_CASE("a confident sample keeps the precision of its small loss and gradient", "[kernels]") {

@@ -19,7 +19,7 @@ Matrix product(const Matrix& a, const Matrix& b, const MatMul& op, Matrix out) {
 }
 
 // With a weight, the result is in the compute type, and otherwise f32.
-void check_product(Bench& bench, Index m, Index k, Index n, MatMul op, bool biased) {
+void check_matmul(Bench& bench, Index m, Index k, Index n, MatMul op, bool biased) {
   INFO(m << " x " << k << " x " << n << ", flags " << op.transpose_a << op.transpose_b << op.accumulate << biased);
   const Matrix a = op.transpose_a ? bench.random(k, m) : bench.random(m, k);
   const Matrix b = op.transpose_b ? bench.random(n, k) : bench.random(k, n);
@@ -44,7 +44,7 @@ void check_product(Bench& bench, Index m, Index k, Index n, MatMul op, bool bias
   CHECK(bench.error(op.b_sums, b_sums, 4e-6) <= 1);
 }
 
-TEST_CASE("products of every form, with thin, empty and large shapes", "[kernels]") {
+TEST_CASE("matmuls of every form, with thin, empty and large shapes", "[kernels]") {
   on_every_backend([](Bench& bench) {
     const std::vector<std::array<Index, 3>> shapes{{1, 1, 1},    {1, 9, 5},    {7, 1, 5},     {7, 9, 1},
                                                    {1, 9, 1},    {0, 4, 3},    {4, 0, 3},     {4, 3, 0},
@@ -52,46 +52,46 @@ TEST_CASE("products of every form, with thin, empty and large shapes", "[kernels
     for (const Index gap : {3, 0}) {  // oneDNN has other kernels for dense operands
       bench.set_gap(gap);
       for (const auto& [m, k, n] : shapes) {
-        check_product(bench, m, k, n, {.b_is_weight = true}, true);
-        check_product(bench, m, k, n, {}, true);
-        check_product(bench, m, k, n, {.accumulate = true}, false);
-        check_product(bench, m, k, n, {.transpose_b = true, .b_is_weight = true}, false);
-        check_product(bench, m, k, n, {.transpose_a = true, .accumulate = true}, false);
+        check_matmul(bench, m, k, n, {.b_is_weight = true}, true);
+        check_matmul(bench, m, k, n, {}, true);
+        check_matmul(bench, m, k, n, {.accumulate = true}, false);
+        check_matmul(bench, m, k, n, {.transpose_b = true, .b_is_weight = true}, false);
+        check_matmul(bench, m, k, n, {.transpose_a = true, .accumulate = true}, false);
       }
     }
-    check_product(bench, 48, 2100, 64, {.transpose_a = true, .accumulate = true}, false);  // threads may split the sum
+    check_matmul(bench, 48, 2100, 64, {.transpose_a = true, .accumulate = true}, false);  // threads may split the sum
   });
 }
 
-TEST_CASE("products that are cut into blocks", "[kernels]") {
+TEST_CASE("matmuls that are cut into blocks", "[kernels]") {
   on_every_backend([](Bench& bench) {
     if (bench.dtype() == DType::f16) return;    // which takes the path of f32, once it is packed
     for (const Index n : {48, 80, 104, 160}) {  // the last strip has each width
-      check_product(bench, 151, 300, n, {}, true);
-      check_product(bench, 151, 300, n, {.transpose_b = true, .accumulate = true}, false);
-      check_product(bench, 151, 300, n, {.transpose_a = true, .transpose_b = true}, false);
+      check_matmul(bench, 151, 300, n, {}, true);
+      check_matmul(bench, 151, 300, n, {.transpose_b = true, .accumulate = true}, false);
+      check_matmul(bench, 151, 300, n, {.transpose_a = true, .transpose_b = true}, false);
     }
     bench.set_gap(2);  // so that pairs of bf16 are read in place
-    check_product(bench, 151, 1100, 70, {.b_is_weight = true}, true);
-    check_product(bench, 97, 2100, 272, {.transpose_b = true}, true);   // b is packed in parts
-    check_product(bench, 271, 130, 1040, {.transpose_a = true}, true);  // the result is split both ways
-    check_product(bench, 97, 2051, 80, {.transpose_a = true}, true);    // the sum has four terms
-    check_product(bench, 97, 1030, 80, {.transpose_a = true, .accumulate = true}, false);
+    check_matmul(bench, 151, 1100, 70, {.b_is_weight = true}, true);
+    check_matmul(bench, 97, 2100, 272, {.transpose_b = true}, true);   // b is packed in parts
+    check_matmul(bench, 271, 130, 1040, {.transpose_a = true}, true);  // the result is split both ways
+    check_matmul(bench, 97, 2051, 80, {.transpose_a = true}, true);    // the sum has four terms
+    check_matmul(bench, 97, 1030, 80, {.transpose_a = true, .accumulate = true}, false);
   });
 }
 
-TEST_CASE("products on other numbers of threads", "[kernels]") {
+TEST_CASE("matmuls on other numbers of threads", "[kernels]") {
   if (test_device() == "cuda") return;
   for (const int threads : {1, 3, 6}) {
     INFO(threads << " threads");
     const auto backend = make_cpu_backend(threads);
     for (const DType dtype : {DType::f32, DType::bf16}) {
       Bench bench(*backend, dtype);
-      check_product(bench, 293, 70, 80, {}, true);
-      check_product(bench, 293, 70, 400, {.transpose_b = true}, true);  // threads take panels of their own
-      check_product(bench, 293, 70, 1040, {.transpose_a = true}, true);
-      check_product(bench, 293, 2051, 32, {.transpose_a = true, .accumulate = true}, false);
-      check_product(bench, 1, 70, 5, {.transpose_a = true, .accumulate = true}, false);
+      check_matmul(bench, 293, 70, 80, {}, true);
+      check_matmul(bench, 293, 70, 400, {.transpose_b = true}, true);  // threads take panels of their own
+      check_matmul(bench, 293, 70, 1040, {.transpose_a = true}, true);
+      check_matmul(bench, 293, 2051, 32, {.transpose_a = true, .accumulate = true}, false);
+      check_matmul(bench, 1, 70, 5, {.transpose_a = true, .accumulate = true}, false);
     }
   }
 }

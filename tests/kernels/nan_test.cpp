@@ -30,7 +30,7 @@ void at_both_ends(const std::function<void(Bench&, Index)>& test) {
 TEST_CASE("pooling passes NaN on, wherever in the window it is", "[kernels]") {
   at_both_ends([](Bench& bench, Index col) {
     bench.set_gap(0);
-    const Sliding window{.input = {1, 2, 2}, .kernel = {1, 2, 2}};
+    const ConvGeometry window{.input = {1, 2, 2}, .kernel = {1, 2, 2}};
     for (Index tap = 0; tap < kRows; ++tap) {
       Matrix x = bench.random(kRows, kCols, 1, 2);
       x(tap, col) = NAN;
@@ -46,7 +46,7 @@ TEST_CASE("pooling passes NaN on, wherever in the window it is", "[kernels]") {
   });
 }
 
-TEST_CASE("rounding, GELU and products pass NaN on", "[kernels]") {
+TEST_CASE("rounding, GELU and matmuls pass NaN on", "[kernels]") {
   at_both_ends([](Bench& bench, Index col) {
     const Tensor x = bench.put(Matrix(kRows, kCols));
     bench.run(Copy{.from = bench.put(spoiled(bench, col), DType::f32), .to = x});
@@ -71,9 +71,11 @@ TEST_CASE("LayerNorm and the gradient's norm pass NaN on", "[kernels]") {
     const Tensor gain = bench.put(bench.random(1, kCols), DType::f32);
     const Tensor y = bench.put(Matrix(kRows, kCols));
     const Tensor inv_std = bench.put(Matrix(kRows, 1), DType::f32);
-    bench.run(LayerNorm{x, {}, gain, gain, 0.01F, bench.put(Matrix(kRows, kCols)), inv_std, y});
-    CHECK(is_nan(bench, y, 1, 5));
-    CHECK_FALSE(is_nan(bench, y, 0, 5));
+    for (const NormKind kind : {NormKind::layer, NormKind::rms}) {
+      bench.run(LayerNorm{x, {}, gain, gain, 0.01F, bench.put(Matrix(kRows, kCols)), inv_std, y, kind});
+      CHECK(is_nan(bench, y, 1, 5));
+      CHECK_FALSE(is_nan(bench, y, 0, 5));
+    }
 
     const Tensor totals = bench.put_raw<Totals>({{}});
     bench.run(SumSquares{x.row_range({1, 2}), totals.row<Totals>(0)});
@@ -84,13 +86,43 @@ TEST_CASE("LayerNorm and the gradient's norm pass NaN on", "[kernels]") {
 TEST_CASE("attention passes on NaN in a query, a key or a value", "[kernels]") {
   on_every_backend([](Bench& bench) {
     constexpr Index kDim = 8;
-    const AttentionShape shape{{0, 1}, {0, 1}, {0, kRows}, {0, kRows}, 1, kRows, kDim};
-    for (const Index part : {0, 1, 2}) {
-      const Tensor qkv = bench.put(spoiled(bench, part * kDim, 3 * kDim));
-      const Attention op{shape, {}, qkv, qkv, bench.put(Matrix(kRows, kDim)), bench.put(Matrix(1, kRows), DType::f32)};
-      bench.run(op);
-      CHECK(is_nan(bench, op.out, 1, 0));
+    for (const bool causal : {false, true}) {
+      const AttentionShape shape{{0, 1}, {0, 1}, {0, kRows}, {0, kRows}, 1, kRows, kDim, 1, causal};
+      for (const Index part : {0, 1, 2}) {
+        const Tensor qkv = bench.put(spoiled(bench, part * kDim, 3 * kDim));
+        const Attention op{shape,
+                           {},
+                           fused_views(qkv, qkv, shape),
+                           bench.put(Matrix(kRows, kDim)),
+                           bench.put(Matrix(1, kRows), DType::f32)};
+        bench.run(op);
+        CHECK(is_nan(bench, op.out, 1, 0));
+      }
     }
+  });
+}
+
+TEST_CASE("SwiGLU, RoPE and the lookup pass NaN on", "[kernels]") {
+  at_both_ends([](Bench& bench, Index col) {
+    for (const Index in_pair : {0, 1}) {
+      const SwiGlu swiglu{bench.put(spoiled(bench, 2 * col + in_pair, 2 * kCols)), bench.put(Matrix(kRows, kCols))};
+      bench.run(swiglu);
+      CHECK(is_nan(bench, swiglu.y, 1, col));
+      const Tensor dx = bench.put(Matrix(kRows, 2 * kCols));
+      bench.run(SwiGluBackward{swiglu.x, bench.put(Matrix(kRows, kCols)), dx});
+      CHECK(is_nan(bench, dx, 1, 2 * col));
+    }
+
+    const Tensor x = bench.put(spoiled(bench, col, 2 * kCols));
+    bench.run(Rope{{x, 0, 2 * kCols}, 1, bench.put(bench.random(kRows, 2 * kCols), DType::f32)});
+    CHECK(is_nan(bench, x, 1, kCols + col));
+
+    const auto* samples = bench.put_raw<Sample>({{.input = static_cast<int>(col)}}).row<Sample>(0);
+    const Lookup lookup{bench.put(spoiled(bench, col)), samples, 0, bench.put(Matrix(1, kRows))};
+    bench.run(lookup);
+    const LookupBackward backward{lookup.y, samples, 0, bench.put(Matrix(kRows, kCols), DType::f32)};
+    bench.run(backward);
+    CHECK(is_nan(bench, backward.d_table, 1, col));
   });
 }
 

@@ -18,8 +18,8 @@ void check_steps(Bench& bench, const std::function<Op(const Update&)>& make,
   Matrix weight = bench.random(1, kSize);
   Update update{
       .weight = bench.put(weight, DType::f32), .rounded = bench.blank(1, kSize, bench.dtype()), .weight_decay = kDecay};
-  update.average = bench.put(Matrix(1, kSize), DType::f32);
-  update.average_decay = 0.75F;
+  update.ema = bench.put(Matrix(1, kSize), DType::f32);
+  update.ema_decay = 0.75F;
   Matrix sum(1, kSize);  // of the weights so far, each step's counting 0.75 times as much as the next's
   double count = 0;
   Matrix average = sum;
@@ -44,14 +44,14 @@ void check_steps(Bench& bench, const std::function<Op(const Update&)>& make,
     CHECK(bench.error(update.rounded, weight) <= 1);
     count = 0.75 * count + 1;
     for (Index i = 0; i < kSize; ++i) average(0, i) = (sum(0, i) = 0.75 * sum(0, i) + weight(0, i)) / count;
-    CHECK(bench.error(update.average, average) <= 1);
+    CHECK(bench.error(update.ema, average) <= 1);
     CHECK(bench.error(update.grad, Matrix(1, kSize)) == 0);
   }
 
   update.grad = bench.blank(1, kSize, DType::f32);
   update.totals = bench.put_raw<Totals>({{.grad_squares = INFINITY}}).row<Totals>(0);
   bench.run(make(update));
-  CHECK(bench.error(update.average, average) <= 1);
+  CHECK(bench.error(update.ema, average) <= 1);
   CHECK(bench.error(update.weight, weight) <= 1);
   CHECK(bench.error(update.grad, Matrix(1, kSize)) == 0);
 }

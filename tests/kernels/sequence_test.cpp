@@ -5,7 +5,7 @@
 namespace vit::test {
 namespace {
 
-TEST_CASE("a routine sees each step's state, and runs once a call", "[kernels]") {
+TEST_CASE("a graph sees each step's state, and runs once a call", "[kernels]") {
   on_every_backend([](Bench& bench) {
     const Tensor state = bench.put_raw<StepState>({{}});
     const Dropout dropout{0.5F, {1, Purpose::mlp_dropout, 0}, state.row<StepState>(0)};
@@ -13,14 +13,41 @@ TEST_CASE("a routine sees each step's state, and runs once a call", "[kernels]")
     Matrix wanted(1, 40);
     const Tensor from = bench.put(x);
     const Tensor sum = bench.put(wanted, DType::f32);
-    const Routine routine = bench.backend().routine();
+    const CapturedGraph graph = bench.backend().captured_graph();
     for (std::uint32_t step = 1; step <= 5; ++step) {
       const StepState now{.step = step};
       bench.run(Upload{&now, state});
-      routine([&] { bench.run(Copy{from, sum, sum, dropout, {0, {0, 1}, 1, 0, 40}}); });
+      graph([&] { bench.run(Copy{from, sum, sum, dropout, {0, {0, 1}, 1, 0, 40}}); });
       for (Index i = 0; i < 40; ++i) wanted(0, i) += x(0, i) * dropout_factor(dropout, step, i);
     }
     CHECK(bench.error(sum, wanted) <= 1);
+  });
+}
+
+TEST_CASE("a graph looks up each step's tokens, and adds their gradient", "[kernels]") {
+  on_every_backend([](Bench& bench) {
+    constexpr Index kFeatures = 5;
+    constexpr int kTokens = 7;
+    const Matrix table = bench.random(kFeatures, kTokens);
+    Matrix wanted(kFeatures, kTokens);
+    std::vector<Sample> text(9);
+    const Tensor samples = bench.put_raw(text);
+    const Lookup lookup{bench.put(table), samples.row<Sample>(0), 0,
+                        bench.blank(std::ssize(text), kFeatures, DType::f32)};
+    const LookupBackward backward{lookup.y, lookup.samples, 0, bench.put(wanted, DType::f32)};
+    const CapturedGraph graph = bench.backend().captured_graph();
+    for (int step = 1; step <= 5; ++step) {
+      for (int r = 0; r < std::ssize(text); ++r) {
+        const int token = text[r].input = (r * r + step) * step % kTokens;
+        for (Index f = 0; f < kFeatures; ++f) wanted(f, token) += table(f, token);
+      }
+      bench.run(Upload{text.data(), samples});
+      graph([&] {
+        bench.run(lookup);
+        bench.run(backward);
+      });
+    }
+    CHECK(bench.error(backward.d_table, wanted) <= 1);
   });
 }
 

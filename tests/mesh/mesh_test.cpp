@@ -1,7 +1,7 @@
 #include "lib/config/make_mesh.hpp"
-#include "lib/train/summary.hpp"
+#include "lib/engine/summary.hpp"
 #include "tests/support/catch.hpp"
-#include "tests/support/helpers.hpp"
+#include "tests/support/jobs.hpp"
 
 namespace vit::test {
 namespace {
@@ -59,7 +59,7 @@ TEST_CASE("a layout that cannot be is refused with its numbers", "[mesh]") {
     INFO(error);
     CHECK(has(error, part));
   };
-  refused("tp_size=4 pp_size=2", 12, "12 ranks, but the degrees multiply to 8");
+  refused("tp_size=4 pp_size=2", 12, "12 ranks, but the parallel sizes multiply to 8");
   refused("tp_size=2 dp_size=2", 8, "parallel.dp_size is 2");
   refused("tp_mode=2d tp_size=4 tp_grid=[2,3]", 4, "must multiply to 4, not 6");
   refused("tp_mode=3d tp_size=4 tp_grid=[2,2]", 4, "[output, input, weight]");
@@ -73,7 +73,7 @@ TEST_CASE("a layout that cannot be is refused with its numbers", "[mesh]") {
 
 TEST_CASE("tensor groups that cross hosts are noticed, with the order that avoids it", "[mesh]") {
   const auto advice = [](const std::string& words, int ranks_per_host) {
-    return placement_advice(Job(config_of(words), 8), fill_hosts(8, ranks_per_host)).value_or("none");
+    return placement_advice(make_job(config_of(words), 8), fill_hosts(8, ranks_per_host)).value_or("none");
   };
   CHECK(advice("tp_size=4", 4) == "none");
   CHECK(has(advice("tp_size=4 topo_order=[tp,dp]", 4), "parallel.topo_order: [dp, tp] keeps each on one host"));

@@ -22,6 +22,22 @@ TEST_CASE("learning rates, at two steps an epoch", "[optim]") {
   CHECK(gives("schedule.name=cosine schedule.warmup_epochs=1 train.max_steps=4", {0.5, 1, 1, 0.853553, 0.5, 0.146447}));
 }
 
+TEST_CASE("warm-up and decay can be counted in steps, and decay ends at the least rate", "[optim]") {
+  CHECK(gives("schedule.name=constant schedule.warmup_steps=4", {0.25, 0.5, 0.75, 1, 1}));
+  CHECK(gives("schedule.name=constant schedule.warmup_steps=2 schedule.warmup_epochs=2", {0.5, 1, 1}));
+  CHECK(gives("schedule.name=constant schedule.warmup_steps=0 schedule.warmup_epochs=2", {1, 1}));
+
+  CHECK(gives("schedule.name=linear", {1, 5.0 / 6, 4.0 / 6, 3.0 / 6, 2.0 / 6, 1.0 / 6}));
+  CHECK(gives("schedule.name=linear train.steps=4", {1, 0.75, 0.5, 0.25}));
+  CHECK(gives("schedule.name=linear train.steps=4 train.max_steps=2", {1, 0.75}));
+  CHECK(gives("schedule.name=cosine train.steps=4", {1, 0.853553, 0.5, 0.146447}));
+
+  const std::string early = " train.steps=8 schedule.warmup_steps=2 schedule.decay_steps=6 schedule.min_lr=0.2";
+  CHECK(gives("schedule.name=linear" + early, {0.5, 1, 1, 0.8, 0.6, 0.4, 0.2, 0.2}));
+  CHECK(gives("schedule.name=cosine" + early, {0.5, 1, 1, 0.882843, 0.6, 0.317157, 0.2, 0.2}));
+  CHECK(gives("schedule.name=cosine" + early + " schedule.decay_steps=2", {0.5, 1, 0.2, 0.2}));
+}
+
 TEST_CASE("the loss scale halves on overflow, and doubles after 2,000 calm steps", "[optim]") {
   CHECK(!LossScale(DType::bf16).lower());
   LossScale scale(DType::f16);

@@ -2,11 +2,11 @@
 
 #include <cmath>
 
-#include "lib/parallel/linear.hpp"
-#include "lib/parallel/product_cost.hpp"
-#include "lib/train/equipment.hpp"
+#include "lib/engine/device_setup.hpp"
+#include "lib/nn/dense.hpp"
+#include "lib/parallel/matmul_cost.hpp"
 #include "tests/support/catch.hpp"
-#include "tests/support/helpers.hpp"
+#include "tests/support/jobs.hpp"
 
 namespace vit::test {
 namespace {
@@ -35,13 +35,14 @@ Shard drawn(std::uint32_t tensor, Range rows, Range cols) {
 }
 
 // Y, dX, dW and the bias's gradient.
-std::vector<Shard> convolve(const Job& job, int rank, const Equipment& equipment, const ConvStrategy& strategy,
-                            const Sliding& window) {
-  Context context(job.config, Place(job.mesh, rank), *equipment.backend, equipment.connect, 1 << 20);
+std::vector<Shard> convolve(const Job& job, int rank, const DeviceSetup& setup, const ConvStrategy& strategy,
+                            const ConvGeometry& window) {
+  Context context(job.config.parallel, job.config.precision, Place(job.mesh, rank), *setup.backend, setup.connect,
+                  1 << 20);
   const Place& place = context.place;
-  const ProductPlan plan(place, conv_roles(job.mesh, strategy, Overlap::windows), {kInputs}, {kOutputs}, window.taps());
-  const Linear layer(context, "convolution", plan, window);
-  context.parameters.allocate();
+  const MatmulPlan plan(place, conv_roles(job.mesh, strategy, Overlap::windows), {kInputs}, {kOutputs}, window.taps());
+  const Linear layer = make_dense(context, {"convolution"}, plan, window);
+  context.allocate();
   for (const Parameter& parameter : context.parameters.all())
     context.parameters.set(parameter, drawn(parameter.spec.rows.size(), parameter.rows, parameter.cols).values);
 
@@ -59,7 +60,7 @@ std::vector<Shard> convolve(const Job& job, int rank, const Equipment& equipment
   const Tensor dx = layer.backward(rows, upload(x), upload(dy), DType::f32, nullptr);
 
   // `plan-conv` prices the same plan. An all-reduce's 2 (p - 1) messages are padded to whole elements when they travel.
-  const ProductCost cost(place, plan, {kSamples, {0, window.inputs()}}, rows, true);
+  const MatmulCost cost(place, plan, {kSamples, {0, window.inputs()}}, rows, true);
   for (const auto& [axes, bytes] :
        {std::pair{plan.y_exchange.whole, cost.y_sent}, {plan.x_exchange.whole, cost.dx_sent}}) {
     const Index unit = std::max<Index>(1, 2 * size_of(DType::f32) * (job.mesh.size(axes) - 1));
@@ -67,7 +68,7 @@ std::vector<Shard> convolve(const Job& job, int rank, const Equipment& equipment
   }
   CHECK(static_cast<double>(y.bytes() + dx.bytes()) == cost.activation_bytes);
 
-  context.parameters.sum_gradients();
+  context.parameters.reduce_gradients();
   std::vector<Shard> results{{dy.rows, dy.cols, context.parameters.download(y)},
                              {x.rows, x.cols, context.parameters.download(dx)}};
   for (const Parameter& parameter : context.parameters.all())
@@ -85,18 +86,19 @@ Index mismatches(const Shard& part, const Shard& whole) {
 }
 
 TEST_CASE("convolution strategies match one rank in 1, 2 and 3 dimensions", "[.][8 ranks]") {
-  const Job alone(config_of(""), std::nullopt);
-  const Job grid(config_of("tp_mode=2d tp_size=6"), std::nullopt);
+  const Job alone = job_of("");
+  const Job grid = job_of("tp_mode=2d tp_size=6");
+  REQUIRE(world().size() >= grid.mesh.ranks());
   if (world().rank() < grid.mesh.ranks()) {
     const World ranks = world().first(grid.mesh.ranks());
-    const Equipment equipment = equip(grid.config, ranks, ranks.connector(), 1, {}, 0);
-    for (const Sliding& window :
-         {Sliding{{1, 1, 10}, {1, 1, 3}, {1, 1, 2}, {0, 0, 1}}, Sliding{{1, 5, 6}, {1, 3, 2}, {1, 1, 2}, {0, 1, 0}},
-          Sliding{{3, 4, 3}, {2, 3, 2}, {2, 1, 1}, {1, 0, 0}}}) {
-      const std::vector<Shard> wanted = convolve(alone, 0, equipment, conv_strategies().back(), window);
+    const DeviceSetup setup = set_up_device(grid, ranks, ranks.connector(), 1, {}, 0);
+    for (const ConvGeometry& window : {ConvGeometry{{1, 1, 10}, {1, 1, 3}, {1, 1, 2}, {0, 0, 1}},
+                                       ConvGeometry{{1, 5, 6}, {1, 3, 2}, {1, 1, 2}, {0, 1, 0}},
+                                       ConvGeometry{{3, 4, 3}, {2, 3, 2}, {2, 1, 1}, {1, 0, 0}}}) {
+      const std::vector<Shard> wanted = convolve(alone, 0, setup, conv_strategies().back(), window);
       for (const Shard& whole : wanted) CHECK(std::abs(whole.values.back()) > 1e-3);
       for (const ConvStrategy& strategy : conv_strategies()) {
-        const std::vector<Shard> got = convolve(grid, ranks.rank(), equipment, strategy, window);
+        const std::vector<Shard> got = convolve(grid, ranks.rank(), setup, strategy, window);
         for (std::size_t i = 0; i < wanted.size(); ++i) {
           INFO(fmt::format("{} with {} taps: {}", strategy.name, window.taps(), std::array{"Y", "dX", "dW", "db"}[i]));
           CHECK(mismatches(got[i], wanted[i]) == 0);

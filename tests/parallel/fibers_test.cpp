@@ -9,7 +9,7 @@
 namespace vit::test {
 namespace {
 
-TEST_CASE("fibers take turns in order, until the longest has ended", "[train]") {
+TEST_CASE("fibers take turns in order, until the longest has ended", "[parallel]") {
   Fibers fibers;
   for (int run = 0; run < 2; ++run) {
     std::string turns;
@@ -24,7 +24,7 @@ TEST_CASE("fibers take turns in order, until the longest has ended", "[train]") 
   }
 }
 
-TEST_CASE("an error in one fiber unwinds the others and reaches the caller", "[train]") {
+TEST_CASE("an error in one fiber unwinds the others and reaches the caller", "[parallel]") {
   Fibers fibers;
   const auto held = std::make_shared<int>(0);
   const auto work = [&](int fiber) {

@@ -3,42 +3,85 @@
 
 #include <random>
 
-#include "lib/train/evaluation.hpp"
-#include "lib/train/verify.hpp"
+#include "lib/data/images/batches.hpp"
+#include "lib/data/tokens/batches.hpp"
+#include "lib/engine/evaluation.hpp"
+#include "lib/engine/verify.hpp"
 #include "tests/support/catch.hpp"
-#include "tests/support/helpers.hpp"
+#include "tests/support/jobs.hpp"
 
 namespace vit::test {
 namespace {
 
-// Runs work(job, its world) on as many ranks as the layout needs, while the others wait.
+// As `awkward()` is for the ViT: 13 tokens of a vocabulary of 37, 5 layers, 53 MLP units and 11 samples. GPT-2 has 5
+// heads and a tied table, and Llama has 6 heads on 3 key heads and an untied one.
+std::string language_model(const std::string& type) {
+  return fmt::format(
+      "model.type={} data.source=generated model.vocab_size=37 model.max_position_embeddings=19 "
+      "data.sequence_length=13 model.hidden_size=35 model.num_hidden_layers=5 model.intermediate_size=53 "
+      "model.initializer_range=0.15 train.batch_size=11 model.attention_probs_dropout_prob=0.2 "
+      "train.label_smoothing=0.1 train.grad_clip=1 optimizer.lr=0.01 optimizer.weight_decay=0.1 {} ",
+      type,
+      type == "gpt2" ? "model.num_attention_heads=5 model.hidden_dropout_prob=0.1"
+                     : "model.num_attention_heads=6 model.num_key_value_heads=3 model.head_dim=6 model.pad_token_id=3");
+}
+
+// Runs work(job, its world) on as many ranks as the layout needs, while the others wait. Unless the words start with
+// `model.type`, they change the awkward ViT.
 void on_layout(const std::string& words, const std::function<void(const Job&, const World&)>& work) {
   INFO(words);
-  const Job job(config_of(awkward() + words), std::nullopt);
+  Job job = job_of(words.starts_with("model.type=") ? words : awkward() + words);
   REQUIRE(job.mesh.ranks() <= world().size());
   try {
-    if (world().rank() < job.mesh.ranks()) work(job, world().first(job.mesh.ranks()));
+    if (world().rank() < job.mesh.ranks()) {
+      const World ranks = world().first(job.mesh.ranks());
+      open_data(job, ranks);
+      work(job, ranks);
+    }
   } catch (const std::exception& error) {
     World::guard([&] { throw std::runtime_error(words + ": " + error.what()); });
   }
   world().together([] {});
 }
 
+class LossOfLogits final : public Scorer {
+ public:
+  explicit LossOfLogits(const Dataset& images) : images_(images) {}
+
+  void add(Index image, std::span<const float> logits) override {
+    double sum = 0;
+    for (const double logit : logits) sum += std::exp(logit - logits[images_.label(image)]);
+    loss += std::log(sum);
+  }
+
+  double loss = 0;
+
+ private:
+  const Dataset& images_;
+};
+
 // The logits that rank 0 gathers must give the loss that the ranks add up without them.
 double loss_of_logits(const Job& job, const World& ranks, Worker& worker, const Dataset& images) {
-  Loader loader = worker.loader(images, Loader::Use::evaluation);
-  double loss = 0;
-  const Totals totals = evaluate_logits(job, ranks, worker, loader, [&](Index image, std::span<const float> logits) {
-    double sum = 0;
-    for (const double logit : logits) sum += std::exp(logit - logits[images.label(image)]);
-    loss += std::log(sum);
-  });
-  if (ranks.rank() == 0) CHECK(std::abs(loss / totals.loss - 1) < 1e-5);
+  Loader loader = worker.loader(image_batches(images, job.config, Use::evaluation), Use::evaluation);
+  LossOfLogits scorer(images);
+  const Totals totals = evaluate(job, ranks, worker, loader, scorer);
+  if (ranks.rank() == 0) CHECK(std::abs(scorer.loss / totals.loss - 1) < 1e-5);
   return totals.loss;
 }
 
+double loss_of_five_samples(const Job& job, const World& ranks, Worker& worker) {
+  const Config& config = job.config;
+  if (config.model.type == "vit")
+    return loss_of_logits(job, ranks, worker,
+                          *generate_images(config.model.image_size, config.model.num_labels, 5).train);
+  const Vocabulary vocabulary{config.model.vocab_size.value()};
+  const TokenStream tokens = generate_tokens(vocabulary.size, 5 * config.sequence_length() + 1);
+  Loader loader = worker.loader(token_batches(tokens, vocabulary, config, Use::evaluation), Use::evaluation);
+  return worker.evaluate(loader).loss;
+}
+
 // For a decay of a half, after two steps. The third step's weights count 4 in 7, whichever rank holds them.
-void check_average(const Job& job, const World& ranks, Launch& launch) {
+void check_ema(const Job& job, const World& ranks, Launch& launch) {
   Worker& worker = launch.worker();
   Parameters& parameters = worker.context().parameters;
   const auto download = [&](const Slot& slot) {
@@ -49,7 +92,7 @@ void check_average(const Job& job, const World& ranks, Launch& launch) {
   };
   const std::vector<Slot>& slots = worker.optimizer().slots();
   const auto before = download(slots.back());
-  Loader loader = worker.loader(*launch.data().train, Loader::Use::training);
+  Loader loader = launch.loader(Use::training);
   worker.step(loader.get(2), 3, 0.01);
   const auto weights = download(slots.front());
   const auto average = download(slots.back());
@@ -60,22 +103,21 @@ void check_average(const Job& job, const World& ranks, Launch& launch) {
   }
   CHECK(follows);
 
-  const Data data = generate_data(job.config.model.image_size, job.config.model.num_labels, 5);
   double averaged = 0;
-  worker.optimizer().with_average([&] { averaged = loss_of_logits(job, ranks, worker, *data.train); });
+  worker.optimizer().with_ema([&] { averaged = loss_of_five_samples(job, ranks, worker); });
   CHECK((download(slots.front()) == weights));
   for (std::size_t i = 0; i < average.size(); ++i) parameters.set(parameters.all()[i], average[i]);
-  parameters.publish();
-  CHECK(loss_of_logits(job, ranks, worker, *data.train) == averaged);
+  parameters.refresh_compute_weights();
+  CHECK(loss_of_five_samples(job, ranks, worker) == averaged);
 }
 
 // The loss, the gradient norm and every raw gradient agree with one rank, and replicas agree to the bit.
-void check_matches(const std::string& words) {
-  on_layout(words, [](const Job& job, const World& ranks) {
+void check_matches(const std::string& words, Index steps = 2) {
+  on_layout(words, [&](const Job& job, const World& ranks) {
     Launch launch(job, ranks, ranks.connector());
-    const Verdict verdict = compare_with_one_rank(job, ranks, launch, 2);
-    CHECK(launch.worker().footprint().sent == rehearse(job, ranks.rank()).sent);
-    if (job.config.train.weight_average) check_average(job, ranks, launch);
+    const Verdict verdict = compare_with_one_rank(job, ranks, launch, steps);
+    CHECK(launch.worker().footprint().sent == dry_run(job, ranks.rank()).sent);
+    if (job.config.train.weight_average) check_ema(job, ranks, launch);
     if (ranks.rank() != 0) return;
     INFO(verdict.worst().name << " differs by " << verdict.worst().error << ", and " << verdict.drifted.size()
                               << " replicas drifted");
@@ -167,47 +209,152 @@ TEST_CASE("square and cubic grids of three match one rank", "[.][27 ranks]") {
 }
 
 // VIT_TEST_SEED draws other cases.
+class Draw {
+ public:
+  Draw() {
+    const char* seed = std::getenv("VIT_TEST_SEED");
+    random_.seed(seed != nullptr ? std::stoul(seed) : 1);
+  }
+
+  int operator()(int least, int most) { return least + static_cast<int>(random_() % (most - least + 1)); }
+
+  // Each key with a value from its range.
+  std::string keys(const std::vector<std::tuple<const char*, int, int>>& ranges) {
+    std::string words;
+    for (const auto& [key, least, most] : ranges) words += fmt::format(" {}={}", key, (*this)(least, most));
+    return words;
+  }
+
+ private:
+  std::mt19937 random_;
+};
+
+struct DrawnLayout {
+  std::string words;  // with the sizes that all families share, except the width
+  int heads;
+};
+
+// Options that are not drawn take turns, by the case's `number`.
+DrawnLayout draw_layout(Draw& draw, int number) {
+  const Mode& mode = modes()[draw(0, static_cast<int>(modes().size()) - 1)];
+  std::vector<int> grid(mode.axes.size());
+  int tp = 1;
+  for (int& size : grid) tp *= size = draw(1, 3);
+  std::vector<std::string> order{"dp", "pp", "sharding", "sep", "tp"};
+  for (int i = 1; i < 5; ++i) std::swap(order[i], order[draw(0, i)]);
+  const std::array<int, 6> sizes{draw(1, 3), draw(1, 2), draw(1, 2), draw(1, 3), draw(0, 3), draw(1, 5)};
+  const auto [pp, dp, sharding, sep, schedule, heads] = sizes;
+  if (tp * pp * dp * sharding * sep > world().size()) return draw_layout(draw, number);
+  const int chunks = schedule == 2 ? 2 : 1;
+  std::string words = fmt::format(
+      "tp_mode={} sequence_parallel={} tp_size={} tp_grid=[{}] topo_order=[{}] pp_size={} dp_size={} "
+      "sharding_size={} sep_size={} pp_schedule={} virtual_pp_size={}",
+      mode.name, mode.sequence_parallel, tp, fmt::join(grid, ","), fmt::join(order, ","), pp, dp, sharding, sep,
+      std::array{"gpipe", "1f1b", "interleaved", "zero_bubble"}[schedule], chunks);
+  words += draw(0, 1) == 1 ? " sep_mode=ring_attn" : "";
+  words += draw(0, 1) == 1 ? " recompute=true" : "";
+  words += fmt::format(" num_slices={} keep_gathered={}", 1 + number % 3,
+                       std::array{"none", "inputs", "weights", "all"}[number / 3 % 4]);
+  words += number % 5 == 0 ? " train.weight_average=0.5" : "";
+  words += draw.keys({{"sharding_stage", 1, 3},
+                      {"num_microbatches", 1, 5},
+                      {"train.batch_size", 1, 14},
+                      {"model.num_hidden_layers", pp * chunks, pp * chunks + 2}});
+  return {words, heads};
+}
+
 TEST_CASE("drawn shapes, grids and orders match one rank", "[.][12 ranks]") {
-  const char* seed = std::getenv("VIT_TEST_SEED");
-  std::mt19937 random(seed != nullptr ? std::stoul(seed) : 1);
-  const auto draw = [&](int least, int most) { return least + static_cast<int>(random() % (most - least + 1)); };
-  for (int done = 0; done < 60;) {
-    const Mode& mode = modes()[random() % modes().size()];
-    std::vector<int> grid(mode.axes.size());
-    int tp = 1;
-    for (int& size : grid) tp *= size = draw(1, 3);
-    std::vector<std::string> order{"dp", "pp", "sharding", "sep", "tp"};
-    for (int i = 1; i < 5; ++i) std::swap(order[i], order[draw(0, i)]);
-    const std::array<int, 6> sizes{draw(1, 3), draw(1, 2), draw(1, 2), draw(1, 3), draw(0, 3), draw(1, 5)};
-    const auto [pp, dp, sharding, sep, schedule, heads] = sizes;
-    if (tp * pp * dp * sharding * sep > world().size()) continue;
-    const int chunks = schedule == 2 ? 2 : 1;
-    std::string words = fmt::format(
-        "tp_mode={} sequence_parallel={} tp_size={} tp_grid=[{}] topo_order=[{}] pp_size={} dp_size={} "
-        "sharding_size={} sep_size={} pp_schedule={} virtual_pp_size={} model.num_attention_heads={}",
-        mode.name, mode.sequence_parallel, tp, fmt::join(grid, ","), fmt::join(order, ","), pp, dp, sharding, sep,
-        std::array{"gpipe", "1f1b", "interleaved", "zero_bubble"}[schedule], chunks, heads);
-    words += draw(0, 1) == 1 ? " sep_mode=ring_attn" : "";
-    words += draw(0, 1) == 1 ? " recompute=true" : "";
-    words += done % 2 == 0 ? " model.drop_path_rate=0.4" : "";
-    words += fmt::format(" num_slices={} keep_gathered={}", 1 + done % 3,
-                         std::array{"none", "inputs", "weights", "all"}[done / 3 % 4]);
-    words += done % 5 == 0 ? " train.weight_average=0.5" : "";
-    for (const auto& [key, least, most] : {std::tuple{"sharding_stage", 1, 3},
-                                           {"num_microbatches", 1, 5},
-                                           {"train.batch_size", 1, 14},
-                                           {"model.num_hidden_layers", pp * chunks, pp * chunks + 2},
-                                           {"model.hidden_size", 10, 50},
-                                           {"model.intermediate_size", 1, 60},
-                                           {"model.patch_size", 5, 20},
-                                           {"model.num_labels", 2, 12}}) {
-      words += fmt::format(" {}={}", key, draw(least, most));
-    }
+  Draw draw;
+  for (int number = 0; number < 60; ++number) {
+    auto [words, heads] = draw_layout(draw, number);
+    words += fmt::format(" model.num_attention_heads={}", heads);
+    words += number % 2 == 0 ? " model.drop_path_rate=0.4" : "";
+    words += draw.keys({{"model.hidden_size", 10, 50},
+                        {"model.intermediate_size", 1, 60},
+                        {"model.patch_size", 5, 20},
+                        {"model.num_labels", 2, 12}});
     if (draw(0, 3) == 0) words += " model.stem_channels=[3] model.image_size=9 model.patch_size=4";
     if (draw(0, 1) == 0) words += " conv_strategy=" + without_spaces(conv_strategies()[draw(0, 15)].name);
     check_matches(words);
-    ++done;
   }
+}
+
+TEST_CASE("drawn shapes of GPT-2 and Llama match one rank", "[.][12 ranks]") {
+  Draw draw;
+  const int cases = test_device() == "cpu" ? 36 : 12;  // the GPU emulator takes several times as long for each
+  for (int number = 0; number < cases; ++number) {
+    auto [words, heads] = draw_layout(draw, number);
+    const bool is_gpt2 = number % 2 == 0;
+    words += draw(0, 1) == 0 ? " model.tie_word_embeddings=true" : " model.tie_word_embeddings=false";
+    // A vocabulary in the hundreds makes the head cost several blocks, so that the last chunk may hold none.
+    words += draw.keys({{"model.vocab_size", 4, draw(0, 3) == 0 ? 400 : 40},
+                        {"data.sequence_length", 2, 19},
+                        {"model.intermediate_size", 1, 60}});
+    if (is_gpt2) {
+      words += fmt::format(" model.num_attention_heads={} model.hidden_size={}", heads, round_up(draw(10, 50), heads));
+    } else {
+      words += fmt::format(" model.num_key_value_heads={} model.num_attention_heads={}", heads, heads * draw(1, 3));
+      words += fmt::format(" model.head_dim={}", 2 * draw(1, 5));
+      words += draw.keys({{"model.hidden_size", 10, 50}});
+      words += draw(0, 1) == 0 ? " model.attention_bias=true model.mlp_bias=true" : "";
+    }
+    check_matches(language_model(is_gpt2 ? "gpt2" : "llama") + words);
+  }
+}
+
+TEST_CASE("GPT-2 and Llama match one rank in every mode, schedule and ZeRO stage", "[.][8 ranks]") {
+  for (const std::string type : {"gpt2", "llama"}) {
+    for (const std::string layout :
+         {"tp_size=3 sequence_parallel=true sep_size=2 sep_mode=ring_attn", "sep_size=3 recompute=true precision=fp16",
+          "sep_size=4 sep_mode=ring_attn precision=bf16", "sep_size=7 sep_mode=ring_attn data.sequence_length=5",
+          "tp_mode=2d tp_size=6 train.batch_size=27 num_slices=3", "tp_mode=2.5d tp_size=8",
+          "tp_mode=3d tp_size=8 precision=bf16", "pp_size=3 num_microbatches=3 pp_schedule=gpipe sharding_size=2",
+          "pp_size=2 num_microbatches=4 tp_size=2 sharding_size=2 sharding_stage=2 precision=fp16",
+          "pp_size=2 num_microbatches=2 pp_schedule=interleaved virtual_pp_size=2 dp_size=3",
+          "num_microbatches=3 pp_schedule=zero_bubble tp_mode=2d tp_size=4 sharding_size=2 sharding_stage=3"}) {
+      check_matches(language_model(type) + layout);
+    }
+  }
+}
+
+TEST_CASE("a head that works in several chunks of rows matches one rank", "[.][8 ranks]") {
+  const std::string large =
+      "model.vocab_size=66001 model.hidden_size=10 model.num_hidden_layers=1 model.max_position_embeddings=129 "
+      "data.sequence_length=129 train.batch_size=3 ";
+  // With two ranks on the samples, the first has two chunks and the second has one.
+  for (const std::string& words : {language_model("gpt2") + large + "tp_mode=2d tp_size=4",
+                                   language_model("llama") + large + "tp_mode=3d tp_size=8",
+                                   language_model("llama") + large + "sharding_size=2 sharding_stage=3"}) {
+    int chunks = 0;
+    for_each_operation(job_of(words), 0,
+                       [&](const Op& op) { chunks += std::holds_alternative<CrossEntropy>(op) ? 1 : 0; });
+    INFO(words);
+    CHECK(chunks > 1);
+    check_matches(words, 1);
+  }
+}
+
+// Before each step, the comparison with one rank looks at every copy of a weight, and the last stage's is one of them.
+TEST_CASE("a tied table on 3 stages with ZeRO stage 3 matches one rank, and its copies stay equal", "[.][8 ranks]") {
+  const std::string tied =
+      "model.tie_word_embeddings=true pp_size=3 num_microbatches=3 sharding_size=2 sharding_stage=3 ";
+  for (const std::string& words :
+       {language_model("gpt2") + tied, language_model("llama") + tied + "pp_schedule=zero_bubble precision=bf16"}) {
+    CHECK(std::ranges::count(job_of(words).parameters().back(), true, &ParameterSpec::is_copy) == 1);
+    check_matches(words, 5);
+  }
+}
+
+TEST_CASE("a vocabulary of 7 tokens on 9 ranks matches one rank", "[.][12 ranks]") {
+  for (const std::string type : {"gpt2", "llama"}) {
+    for (const std::string grid : {"tp_mode=1d", "tp_mode=2d", "tp_mode=2d tp_grid=[1,9]"})
+      check_matches(language_model(type) + "model.vocab_size=7 tp_size=9 " + grid);
+  }
+}
+
+TEST_CASE("one key head on 4 ranks matches one rank", "[.][8 ranks]") {
+  for (const std::string layout : {"tp_size=4", "tp_mode=2d tp_size=4", "sep_size=4", "sep_size=4 sep_mode=ring_attn"})
+    check_matches(language_model("llama") + "model.num_key_value_heads=1 " + layout);
 }
 
 TEST_CASE("topo_order changes no bit of the run", "[.][12 ranks]") {
@@ -215,7 +362,7 @@ TEST_CASE("topo_order changes no bit of the run", "[.][12 ranks]") {
   for (const std::string order : {"pp_first", "sharding_first", "[tp,sharding,pp,dp]"}) {
     on_layout("dp_size=3 sharding_size=2 tp_size=2 topo_order=" + order, [&](const Job& job, const World& ranks) {
       Launch launch(job, ranks, ranks.connector());
-      Loader loader = launch.worker().loader(*launch.data().train, Loader::Use::training);
+      Loader loader = launch.loader(Use::training);
       runs.emplace_back();
       for (Index step = 1; step <= 4; ++step)
         runs.back().push_back(launch.worker().step(loader.get(step - 1), step, 0.01).loss);
@@ -225,7 +372,7 @@ TEST_CASE("topo_order changes no bit of the run", "[.][12 ranks]") {
 }
 
 TEST_CASE("evaluation scores each image once, also where ranks have none", "[.][8 ranks]") {
-  const Data data = generate_data(32, 10, 7);
+  const ImageSplits data = generate_images(32, 10, 7);
   std::vector<Totals> scores;
   for (const std::string words :
        {"", "dp_size=3", "dp_size=2 pp_size=2 num_microbatches=3 train.batch_size=6",
@@ -233,10 +380,10 @@ TEST_CASE("evaluation scores each image once, also where ranks have none", "[.][
         "sep_size=2 tp_size=2 sequence_parallel=true"}) {
     on_layout(words, [&](const Job& job, const World& ranks) {
       Launch launch(job, ranks, ranks.connector());
-      Loader loader = launch.worker().loader(*data.train, Loader::Use::evaluation);
+      Loader loader = launch.worker().loader(image_batches(*data.train, job.config, Use::evaluation), Use::evaluation);
       scores.push_back(launch.worker().evaluate(loader));
       CHECK(loss_of_logits(job, ranks, launch.worker(), *data.train) == scores.back().loss);
-      CHECK(scores.back().samples == 7);
+      CHECK(scores.back().targets == 7);
       CHECK(scores.back().correct == scores.front().correct);
       CHECK(std::abs(scores.back().loss / scores.front().loss - 1) < 1e-5);
     });

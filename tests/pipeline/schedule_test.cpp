@@ -8,7 +8,7 @@
 namespace vit::test {
 namespace {
 
-using enum Task::Kind;
+using enum StageTask::Kind;
 
 // Plays a schedule on labels in place of tensors. A message moves only when both stages stand at its exchange, and a
 // stage leaves an exchange only when all of its messages have moved.
@@ -28,7 +28,8 @@ class Walk {
   }
 
  private:
-  using Label = std::tuple<Task::Kind, int, int>;  // of the task that made it: kind, microbatch, position in the model
+  using Label =
+      std::tuple<StageTask::Kind, int, int>;  // of the task that made it: kind, microbatch, position in the model
 
   struct Stage {
     std::size_t step = 0;
@@ -53,7 +54,7 @@ class Walk {
     std::set<int> busy;
     for (const Transfer& transfer : step->exchange)
       require(busy.insert(transfer.mailbox).second, "a mailbox is used twice in one exchange");
-    for (const Task& task : step->tasks) execute(stage, task);
+    for (const StageTask& task : step->tasks) execute(stage, task);
     stages_[stage].moved.clear();
     ++stages_[stage].step;
     return true;
@@ -74,7 +75,7 @@ class Walk {
     return false;
   }
 
-  void execute(int index, const Task& task) {
+  void execute(int index, const StageTask& task) {
     Stage& stage = stages_[index];
     const StageSchedule& counts = schedule_[index];
     const int position = task.chunk * shape_.stages + index;

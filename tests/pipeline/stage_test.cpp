@@ -35,8 +35,8 @@ class Post final : public Transport {
     return true;
   }
 
-  void note(const Task& task) {
-    REQUIRE((task.kind == Task::Kind::backward_weight || !is_in_use(task.mailbox)));
+  void note(const StageTask& task) {
+    REQUIRE((task.kind == StageTask::Kind::backward_weight || !is_in_use(task.mailbox)));
     REQUIRE(blocking_sends == 0);  // only those after the last task may be
     for (auto& [ticket, letter] : under_way_) letter.saw_a_task = true;
   }
@@ -72,7 +72,7 @@ TEST_CASE("every send travels during the next task, and no mailbox is used while
           Group pipeline(stages, stage, &post);
           run_stage(
               schedule[stage], pipeline, [](const Transfer& transfer) { return Tensor{.rows = transfer.mailbox}; },
-              [&](const Task& task) { post.note(task); });
+              [&](const StageTask& task) { post.note(task); });
           CHECK(post.open_tickets == 0);
         }
       }

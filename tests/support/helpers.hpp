@@ -6,9 +6,10 @@
 #include <sstream>
 #include <string>
 
+#include "lib/base/error.hpp"
+#include "lib/base/file.hpp"
 #include "lib/comm/world.hpp"
-#include "lib/config/config.hpp"
-#include "lib/io/error.hpp"
+#include "lib/models/load_config.hpp"
 
 namespace vit::test {
 
@@ -21,8 +22,9 @@ inline std::string test_device() {
 }
 
 // Overrides separated by spaces. A key without a section is in `parallel`, unless it is a top-level one.
-inline Config config_of(const std::string& words) {
-  std::vector<std::string> overrides{"device=" + test_device()};
+// `overrides` come first, and are taken as they are.
+inline Config config_of(const std::string& words, std::vector<std::string> overrides = {}) {
+  overrides.push_back("device=" + test_device());
   std::istringstream stream(words);
   for (std::string word; stream >> word;) {
     const bool complete =

@@ -90,9 +90,9 @@ bool validate(const Description& description, const Layouts& layouts) {
   const auto [b_rows, b_cols] =
       description.transposes[1] == CUBLAS_OP_T ? std::pair{b.cols, b.rows} : std::pair{b.rows, b.cols};
   require(a_cols == b_rows && a_rows == d.rows && b_cols == d.cols && c.rows == d.rows && c.cols == d.cols,
-          "a product's shapes do not agree");
+          "a matmul's shapes do not agree");
   require(a.type == b.type && c.type == d.type && (d.type == a.type || d.type == Number::f32),
-          "a product's types do not go together");
+          "a matmul's types do not go together");
   require(!description.tf32 || a.type == Number::f32, "TF32 is asked for on other types than fp32");
   require(a.count == d.count && b.count == d.count && c.count == d.count, "a batch's operands differ in count");
   require(d.count == 1 || d.offset >= d.extent(), "a batch's results overlap");
@@ -193,7 +193,7 @@ cublasStatus_t cublasLtMatrixLayoutSetAttribute(cublasLtMatrixLayout_t opaque,
 cublasStatus_t cublasLtMatmulDescCreate(cublasLtMatmulDesc_t* description, cublasComputeType_t compute,
                                         cudaDataType_t scale) {
   require(scale == CUDA_R_32F && (compute == CUBLAS_COMPUTE_32F || compute == CUBLAS_COMPUTE_32F_FAST_TF32),
-          "a product does not accumulate in fp32");
+          "a matmul does not accumulate in fp32");
   return create(description, Description{.tf32 = compute == CUBLAS_COMPUTE_32F_FAST_TF32});
 }
 
@@ -207,7 +207,7 @@ cublasStatus_t cublasLtMatmulDescSetAttribute(cublasLtMatmulDesc_t opaque, cubla
     case CUBLASLT_MATMUL_DESC_BIAS_POINTER: return assign(description.bias, value, bytes);
     case CUBLASLT_MATMUL_DESC_EPILOGUE_AUX_POINTER: return assign(description.aux, value, bytes);
     case CUBLASLT_MATMUL_DESC_EPILOGUE_AUX_LD: return assign(description.aux_leading, value, bytes);
-    default: reject("a product's attribute is not emulated");
+    default: reject("a matmul's attribute is not emulated");
   }
 }
 
@@ -250,10 +250,10 @@ cublasStatus_t cublasLtMatmul(cublasLtHandle_t /*handle*/, cublasLtMatmulDesc_t 
   const Layouts layouts{inside<Layout>(a_layout), inside<Layout>(b_layout), inside<Layout>(c_layout),
                         inside<Layout>(d_layout)};
   const auto& needs = inside<const Preference>(algorithm);
-  require(validate(description, layouts), "a product runs that has no algorithm");
+  require(validate(description, layouts), "a matmul runs that has no algorithm");
   const std::array<const void*, 4> pointers{a, b, c, d};
   for (std::size_t i = 0; i < 4; ++i) {
-    require_on_device(pointers[i], layouts[i].bytes(), "a product's operand");
+    require_on_device(pointers[i], layouts[i].bytes(), "a matmul's operand");
     require(alignment_of(pointers[i]) >= needs.alignments[i], "an operand is less aligned than its algorithm assumes");
   }
   require(c != d || layouts[2].leading == layouts[3].leading, "C and D share memory but not a layout");
@@ -267,7 +267,7 @@ cublasStatus_t cublasLtMatmul(cublasLtHandle_t /*handle*/, cublasLtMatmulDesc_t 
       (needs.place == 0 && lists("EMULATED_REFUSES", "cublas_first_algorithms")))
     return CUBLAS_STATUS_NOT_SUPPORTED;
 
-  enqueue(stream, "product", [=, alpha = *static_cast<const float*>(alpha), beta = *static_cast<const float*>(beta)] {
+  enqueue(stream, "matmul", [=, alpha = *static_cast<const float*>(alpha), beta = *static_cast<const float*>(beta)] {
     const Layout& out = layouts[3];
     for (int matrix = 0; matrix < out.count; ++matrix) {
       const auto left = unpack(layouts[0], a, matrix, description.transposes[0] == CUBLAS_OP_T, description.tf32);

@@ -28,6 +28,13 @@ struct Array {
 
   std::size_t bytes() const { return (dot(sizes, strides) - dot({1, 1, 1, 1}, strides) + 1) * size_of(type); }
 
+  // For an operand with fewer heads than the result, each of which serves a group of the result's.
+  Four grouped(Four at, const Array& result) const {
+    require(result.sizes[1] % sizes[1] == 0, "the key heads do not divide the query heads");
+    at[1] /= result.sizes[1] / sizes[1];
+    return at;
+  }
+
   // An axis of size 1 is broadcast.
   std::int64_t offset(Four at) const {
     for (int axis = 0; axis < 4; ++axis) at[axis] = sizes[axis] == 1 ? 0 : at[axis];
@@ -56,7 +63,11 @@ class Graph {
  private:
   Array array_of(const Descriptor& tensor) {
     static const std::map<cudnnDataType_t, Number> numbers{
-        {CUDNN_DATA_FLOAT, Number::f32}, {CUDNN_DATA_HALF, Number::f16}, {CUDNN_DATA_BFLOAT16, Number::bf16}};
+        {CUDNN_DATA_FLOAT, Number::f32},
+        {CUDNN_DATA_HALF, Number::f16},
+        {CUDNN_DATA_BFLOAT16, Number::bf16},
+        {CUDNN_DATA_INT32, Number::f32},
+        {CUDNN_DATA_BOOLEAN, Number::f32}};  // the mask's, which are virtual
     Array array{numbers.at(tensor.value<cudnnDataType_t>(CUDNN_ATTR_TENSOR_DATA_TYPE))};
     const auto sizes = tensor.list<std::int64_t>(CUDNN_ATTR_TENSOR_DIMENSIONS);
     const auto strides = tensor.list<std::int64_t>(CUDNN_ATTR_TENSOR_STRIDES);
@@ -100,16 +111,9 @@ class Graph {
     const auto array = [&](cudnnBackendAttributeName_t name) { return array_of(operation.child(name)); };
     switch (operation.type) {
       case CUDNN_BACKEND_OPERATION_MATMUL_DESCRIPTOR:
-        return product(array(CUDNN_ATTR_OPERATION_MATMUL_ADESC), array(CUDNN_ATTR_OPERATION_MATMUL_BDESC),
-                       array(CUDNN_ATTR_OPERATION_MATMUL_CDESC));
-      case CUDNN_BACKEND_OPERATION_POINTWISE_DESCRIPTOR:
-        return pointwise(
-            operation.child(CUDNN_ATTR_OPERATION_POINTWISE_PW_DESCRIPTOR)
-                .value<cudnnPointwiseMode_t>(CUDNN_ATTR_POINTWISE_MODE),
-            array(CUDNN_ATTR_OPERATION_POINTWISE_XDESC),
-            array(operation.has(CUDNN_ATTR_OPERATION_POINTWISE_BDESC) ? CUDNN_ATTR_OPERATION_POINTWISE_BDESC
-                                                                      : CUDNN_ATTR_OPERATION_POINTWISE_XDESC),
-            array(CUDNN_ATTR_OPERATION_POINTWISE_YDESC));
+        return matmul(array(CUDNN_ATTR_OPERATION_MATMUL_ADESC), array(CUDNN_ATTR_OPERATION_MATMUL_BDESC),
+                      array(CUDNN_ATTR_OPERATION_MATMUL_CDESC));
+      case CUDNN_BACKEND_OPERATION_POINTWISE_DESCRIPTOR: return pointwise(operation);
       case CUDNN_BACKEND_OPERATION_REDUCTION_DESCRIPTOR:
         return reduction(operation.child(CUDNN_ATTR_OPERATION_REDUCTION_DESC)
                              .value<cudnnReduceTensorOp_t>(CUDNN_ATTR_REDUCTION_OPERATOR),
@@ -135,32 +139,64 @@ class Graph {
     }
   }
 
+  // `at` is a place in the result, which has the heads of `a`.
   static double inner(const Array& a, const Array& b, const Four& at, bool transposed_b) {
+    const std::int64_t head = b.grouped(at, a)[1];
     double sum = 0;
     for (std::int64_t k = 0; k < a.sizes[3]; ++k)
-      sum +=
-          double{a({at[0], at[1], at[2], k})} * b({at[0], at[1], transposed_b ? at[3] : k, transposed_b ? k : at[3]});
+      sum += double{a({at[0], at[1], at[2], k})} * b({at[0], head, transposed_b ? at[3] : k, transposed_b ? k : at[3]});
     return sum;
   }
 
-  static std::function<void()> product(const Array& a, const Array& b, const Array& c) {
-    require(a.sizes[3] == b.sizes[2] && a.sizes[2] == c.sizes[2] && b.sizes[3] == c.sizes[3],
-            "the shapes of a product in cuDNN do not agree");
+  static std::function<void()> matmul(const Array& a, const Array& b, const Array& c) {
+    require(
+        a.sizes[1] == c.sizes[1] && a.sizes[3] == b.sizes[2] && a.sizes[2] == c.sizes[2] && b.sizes[3] == c.sizes[3],
+        "the shapes of a matmul in cuDNN do not agree");
     return [=] { c.fill([&](const Four& at) { return inner(a, b, at, false); }); };
   }
 
-  static std::function<void()> pointwise(cudnnPointwiseMode_t mode, const Array& x, const Array& b, const Array& y) {
+  std::function<void()> pointwise(const Descriptor& operation) {
+    const Descriptor& options = operation.child(CUDNN_ATTR_OPERATION_POINTWISE_PW_DESCRIPTOR);
+    const auto mode = options.value<cudnnPointwiseMode_t>(CUDNN_ATTR_POINTWISE_MODE);
+    const Array x = array_of(operation.child(CUDNN_ATTR_OPERATION_POINTWISE_XDESC));
+    const Array y = array_of(operation.child(CUDNN_ATTR_OPERATION_POINTWISE_YDESC));
+    const Array b = operation.has(CUDNN_ATTR_OPERATION_POINTWISE_BDESC)
+                        ? array_of(operation.child(CUDNN_ATTR_OPERATION_POINTWISE_BDESC))
+                        : x;
+    if (mode == CUDNN_POINTWISE_GEN_INDEX) {
+      const auto axis = options.value<std::int64_t>(CUDNN_ATTR_POINTWISE_AXIS);
+      return [=] { y.fill([&](const Four& at) { return at.at(axis); }); };
+    }
+    if (mode == CUDNN_POINTWISE_BINARY_SELECT) {
+      const Array chooses_x = array_of(operation.child(CUDNN_ATTR_OPERATION_POINTWISE_TDESC));
+      return [=] { y.fill([&](const Four& at) { return chooses_x(at) != 0 ? x(at) : b(at); }); };
+    }
     static const std::map<cudnnPointwiseMode_t, float (*)(float, float)> rules{
         {CUDNN_POINTWISE_ADD, [](float left, float right) { return left + right; }},
         {CUDNN_POINTWISE_SUB, [](float left, float right) { return left - right; }},
         {CUDNN_POINTWISE_MUL, [](float left, float right) { return left * right; }},
         {CUDNN_POINTWISE_DIV, [](float left, float right) { return left / right; }},
+        {CUDNN_POINTWISE_CMP_GE, [](float left, float right) { return left >= right ? 1.0F : 0.0F; }},
         {CUDNN_POINTWISE_EXP, [](float left, float) { return std::exp(left); }},
         {CUDNN_POINTWISE_LOG, [](float left, float) { return std::log(left); }}};
     return [=, rule = rules.at(mode)] { y.fill([&](const Four& at) { return rule(x(at), b(at)); }); };
   }
 
+  static std::function<void()> sum_over_groups(const Array& x, const Array& y) {
+    const std::int64_t group = x.sizes[1] / y.sizes[1];
+    require(x.sizes == Four{y.sizes[0], y.sizes[1] * group, y.sizes[2], y.sizes[3]},
+            "a sum over groups of heads changes another size");
+    return [=] {
+      y.fill([&](const Four& at) {
+        float sum = 0;
+        for (std::int64_t i = 0; i < group; ++i) sum += x({at[0], at[1] * group + i, at[2], at[3]});
+        return sum;
+      });
+    };
+  }
+
   static std::function<void()> reduction(cudnnReduceTensorOp_t kind, const Array& x, const Array& y) {
+    if (kind == CUDNN_REDUCE_TENSOR_ADD && y.sizes[1] < x.sizes[1]) return sum_over_groups(x, y);
     require(y.sizes == Four{x.sizes[0], x.sizes[1], x.sizes[2], 1} &&
                 (kind == CUDNN_REDUCE_TENSOR_ADD || kind == CUDNN_REDUCE_TENSOR_MAX),
             "only the sum and the maximum of a row are emulated");
@@ -188,7 +224,8 @@ class Graph {
         write(statistics.type, statistics.data, statistics.offset(row), static_cast<float>(std::log(total)));
         for (Four at = row; at[3] < out.sizes[3]; ++at[3]) {
           double sum = 0;
-          for (std::int64_t key = 0; key < k.sizes[2]; ++key) sum += weights[key] * v({at[0], at[1], key, at[3]});
+          for (std::int64_t key = 0; key < k.sizes[2]; ++key)
+            sum += weights[key] * v(v.grouped({at[0], at[1], key, at[3]}, out));
           write(out.type, out.data, out.offset(at), static_cast<float>(sum / total));
         }
       });

@@ -90,6 +90,7 @@ cudaError_t enqueue_kernel(const cudaLaunchConfig_t& config, std::function<void(
   enqueue(config.stream, "kernel", [grid, block, kernel = std::move(kernel)] {
     running = &kernel;
     position.grid = grid;
+    position.block_size = block;
     for (const unsigned index : shuffled(grid.x)) {
       position.block.x = index;
       run_block(block.x);

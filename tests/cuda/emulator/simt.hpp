@@ -16,6 +16,7 @@ struct Position {
   uint3 thread;
   uint3 block;
   dim3 grid;
+  dim3 block_size;
 };
 extern Position position;  // of the thread that is running
 
@@ -47,6 +48,7 @@ void fence();
 }  // namespace vit::emulator
 
 inline const dim3& gridDim = vit::emulator::position.grid;
+inline const dim3& blockDim = vit::emulator::position.block_size;
 
 // Blocks run one after another, so shared memory is static. It has a section of its own, which is filled with NaN
 // before each block. Under ASan it has red zones instead.

@@ -4,7 +4,7 @@
 #include <filesystem>
 #include <fstream>
 
-#include "lib/io/error.hpp"
+#include "lib/base/error.hpp"
 #include "tests/fuzz/target.hpp"
 
 // NOLINTNEXTLINE(readability-identifier-naming)

@@ -6,7 +6,7 @@
 #include <cstdlib>
 #include <random>
 
-#include "lib/io/error.hpp"
+#include "lib/base/error.hpp"
 #include "tests/fuzz/target.hpp"
 
 namespace vit::fuzz {

@@ -1,0 +1,11 @@
+# Fails if one of FILES includes a file from a folder of lib/ that is not among ALLOWED.
+cmake_minimum_required(VERSION 3.22)
+foreach(file ${FILES})
+  file(STRINGS ${file} includes REGEX "^#include \"lib/")
+  foreach(line ${includes})
+    string(REGEX REPLACE "^#include \"lib/(.*)/[^/]*\".*" "\\1" folder "${line}")
+    if(NOT folder IN_LIST ALLOWED)
+      message(SEND_ERROR "${file} includes lib/${folder}, which lib/CMakeLists.txt does not put below its folder")
+    endif()
+  endforeach()
+endforeach()

@@ -1,0 +1,92 @@
+#include "lib/checkpoint/hub_layout.hpp"
+
+namespace vit {
+namespace {
+
+std::vector<float> transpose(const std::vector<float>& matrix, Index rows, Index cols) {
+  constexpr Index kBand = 16;  // rows at a time, so that each cache line is written once
+  std::vector<float> result(matrix.size());
+  for (Index band = 0; band < rows; band += kBand) {
+    for (Index c = 0; c < cols; ++c) {
+      for (Index r = band; r < std::min(rows, band + kBand); ++r) result[c * rows + r] = matrix[r * cols + c];
+    }
+  }
+  return result;
+}
+
+}  // namespace
+
+HubMapping::HubMapping(const ParameterSpec& spec)
+    : layout_(spec.hub), is_vector_(spec.kind == ParameterSpec::Kind::vector), rows_(spec.rows.size()) {
+  if (layout_.parts.empty()) layout_.parts.push_back({spec.name, spec.cols.size()});
+  for (const HubLayout::Part& part : layout_.parts) cycle_ += part.width;
+  std::map<std::string, Index> outputs;
+  for (const HubLayout::Part& part : layout_.parts) outputs[part.tensor] += spec.cols.size() / cycle_ * part.width;
+  for (const HubLayout::Part& part : layout_.parts) outputs_.push_back(outputs[part.tensor]);
+}
+
+std::map<std::string, Shape> HubMapping::tensors() const {
+  std::map<std::string, Shape> tensors;
+  for (std::size_t part = 0; part < outputs_.size(); ++part) {
+    const Index outputs = outputs_[part];
+    const Shape plain = is_vector_           ? Shape{outputs}
+                        : layout_.transposed ? Shape{outputs, rows_}
+                                             : Shape{rows_, outputs};
+    tensors[layout_.parts[part].tensor] = layout_.shape.empty() ? plain : layout_.shape;
+  }
+  return tensors;
+}
+
+std::vector<HubMapping::Run> HubMapping::runs(Range rows, Range cols) const {
+  std::vector<Run> runs;
+  const auto add = [&](const std::string& tensor, Index first, Index count) {
+    const Index done = runs.empty() ? 0 : runs.back().in_shard.end;
+    if (runs.empty() || runs.back().tensor != &tensor || runs.back().first + runs.back().in_shard.size() != first)
+      runs.push_back({&tensor, first, {done, done}});
+    runs.back().in_shard.end += count;
+  };
+  // Calls visit(part, its columns in the file) for each stretch of `cols` that lies in one part.
+  const auto for_each_stretch = [&](const auto& visit) {
+    for (Index col = cols.begin; col < cols.end;) {
+      std::size_t part = 0;
+      Index within = col % cycle_;
+      for (; within >= layout_.parts[part].width; ++part) within -= layout_.parts[part].width;
+      const auto& [tensor, width, offset] = layout_.parts[part];
+      const Index first = offset + col / cycle_ * width + within;
+      const Index count = std::min(width - within, cols.end - col);
+      visit(part, Range{first, first + count});
+      col += count;
+    }
+  };
+  if (layout_.transposed) {
+    for_each_stretch([&](std::size_t part, Range outputs) {
+      for (Index output = outputs.begin; output < outputs.end; ++output)
+        add(layout_.parts[part].tensor, output * rows_ + rows.begin, rows.size());
+    });
+    return runs;
+  }
+  for (Index row = rows.begin; row < rows.end; ++row) {
+    for_each_stretch([&](std::size_t part, Range outputs) {
+      add(layout_.parts[part].tensor, row * outputs_[part] + outputs.begin, outputs.size());
+    });
+  }
+  return runs;
+}
+
+std::vector<float> HubMapping::to_file_order(const std::vector<float>& shard, Range rows, Range cols) const {
+  return layout_.transposed ? transpose(shard, rows.size(), cols.size()) : shard;
+}
+
+std::vector<float> HubMapping::from_file_order(const std::vector<float>& shard, Range rows, Range cols) const {
+  return layout_.transposed ? transpose(shard, cols.size(), rows.size()) : shard;
+}
+
+std::map<std::string, Shape> hub_tensors(const StageParameters& stages) {
+  std::map<std::string, Shape> tensors;
+  for (const auto& stage : stages) {
+    for (const ParameterSpec& spec : stage) tensors.merge(HubMapping(spec).tensors());
+  }
+  return tensors;
+}
+
+}  // namespace vit

@@ -1,0 +1,25 @@
+// Which rank writes which rectangle of the state, and how a rank of any other layout finds its own among them.
+#pragma once
+
+#include <span>
+#include <string>
+#include <vector>
+
+#include "lib/checkpoint/manifest.hpp"
+#include "lib/parallel/parameters.hpp"
+
+namespace vit {
+
+// A manifest with its slots, parts and parameters. Of a shard's replicas, the one with the least to write so far gets
+// it.
+Manifest make_write_plan(const StageParameters& stages, const Mesh& mesh, const std::vector<std::string>& slots);
+
+// What a rank writes, as rows that follow one another in its part.
+std::vector<Tensor> tensors_to_write(const Manifest& plan, int rank, const Parameters& parameters,
+                                     std::span<const Slot> slots);
+
+// Fills this rank's shards of every slot. Throws InputError if what it needs is missing or damaged.
+void load_shards(const std::string& checkpoint, const Manifest& manifest, Parameters& parameters,
+                 std::span<const Slot> slots, Backend& backend);
+
+}  // namespace vit

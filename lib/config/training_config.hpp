@@ -1,0 +1,54 @@
+// The `train`, `optimizer`, `schedule` and `checkpoint` sections of the config.
+#pragma once
+
+#include <optional>
+#include <vector>
+
+#include "kernels/range.hpp"
+
+namespace vit {
+
+enum class OptimizerKind : std::uint8_t { adamw, sgd };
+enum class LrCurve : std::uint8_t { constant, multistep, cosine, linear };
+
+struct TrainConfig {
+  Index batch_size = 100;
+  Index epochs = 10;
+  std::optional<Index> steps;
+  std::optional<Index> max_steps;
+  std::optional<Index> eval_every_steps;
+  std::optional<double> grad_clip;
+  double label_smoothing = 0;
+  std::optional<double> weight_average;
+
+  // The run's length, which `max_steps` may cut short.
+  Index planned_steps(Index steps_per_epoch) const { return steps.value_or(epochs * steps_per_epoch); }
+};
+
+struct OptimizerConfig {
+  OptimizerKind name = OptimizerKind::adamw;
+  double lr = 1e-3;
+  std::vector<double> betas{0.9, 0.999};
+  double eps = 1e-8;
+  double momentum = 0;
+  double weight_decay = 0;
+};
+
+struct ScheduleConfig {
+  LrCurve name = LrCurve::multistep;
+  std::vector<Index> milestones{30, 60, 90};
+  double gamma = 0.1;
+  double warmup_epochs = 0;
+  std::optional<Index> warmup_steps;
+  std::optional<Index> decay_steps;
+  double min_lr = 0;
+};
+
+struct CheckpointConfig {
+  std::optional<Index> every_steps;
+  std::optional<double> every_minutes = 10;
+  Index keep = 2;
+  Index buffer_mib = 1024;
+};
+
+}  // namespace vit

@@ -1,0 +1,204 @@
+#include "lib/data/images/dataset.hpp"
+
+#include <fmt/format.h>
+
+#include <array>
+#include <filesystem>
+#include <map>
+#include <numeric>
+#include <set>
+
+#include "lib/base/error.hpp"
+#include "lib/config/run_files.hpp"
+#include "lib/data/images/cifar.hpp"
+#include "lib/data/images/image_folder.hpp"
+#include "lib/data/task.hpp"
+
+namespace vit {
+namespace {
+
+// The first images of each class, in their order. Each class gets one, and then its share.
+std::vector<Index> choose_images(const Dataset& dataset, Index classes, Index count) {
+  std::vector<double> class_sizes(classes);
+  std::vector<double> places(dataset.size());  // in their classes
+  for (Index i = 0; i < dataset.size(); ++i) places[i] = class_sizes[dataset.label(i)]++;
+  for (Index i = 0; i < dataset.size(); ++i) places[i] /= class_sizes[dataset.label(i)];
+  std::vector<Index> chosen(dataset.size());
+  std::iota(chosen.begin(), chosen.end(), 0);
+  std::sort(chosen.begin(), chosen.end(),
+            [&](Index a, Index b) { return std::pair(places[a], a) < std::pair(places[b], b); });
+  chosen.resize(std::min(count, dataset.size()));
+  std::sort(chosen.begin(), chosen.end());
+  return chosen;
+}
+
+// Some of a data set's images, with its classes numbered anew.
+class Selection final : public Dataset {
+ public:
+  Selection(std::shared_ptr<const Dataset> whole, std::optional<Index> most, std::vector<int> labels)
+      : whole_(std::move(whole)), labels_(std::move(labels)) {
+    if (most) chosen_ = choose_images(*whole_, std::ssize(labels_), *most);
+  }
+
+  Index size() const override { return chosen_ ? std::ssize(*chosen_) : whole_->size(); }
+  int label(Index index) const override { return labels_[whole_->label(place(index))]; }
+  void read(Index index, std::uint8_t* pixels) const override { whole_->read(place(index), pixels); }
+  bool decodes() const override { return whole_->decodes(); }
+  void check(Index index) const override { whole_->check(place(index)); }
+  std::vector<std::uint64_t> fingerprint() const override {
+    return size() > 0 ? whole_->fingerprint() : std::vector<std::uint64_t>{};
+  }
+  std::optional<std::string> changed_file() const override { return whole_->changed_file(); }
+
+ private:
+  Index place(Index index) const { return chosen_ ? (*chosen_)[index] : index; }
+
+  std::shared_ptr<const Dataset> whole_;
+  std::vector<int> labels_;
+  std::optional<std::vector<Index>> chosen_;
+};
+
+void require_path(const Config& config) {
+  std::error_code error;
+  if (!std::filesystem::exists(config.data.path, error)) {
+    throw InputError(
+        fmt::format("{}, which {}. Run scripts/download_cifar10.sh, or try the trainer without a download with --set "
+                    "data.source=generated",
+                    config.quote("data.path"), error ? "cannot be read: " + error.message() : "does not exist"));
+  }
+}
+
+// Returns what make(the config's source) does.
+ImageSplits open_source(const Config& config, const World& world, Splits splits,
+                        const std::function<ImageSplits(const ImageSplits&)>& make) {
+  std::optional<ImageSplits> data;
+  if (is_generated(config, world)) {
+    data = generate_images(config.model.image_size, config.model.num_labels,
+                           std::max(kGeneratedSamples, config.train.batch_size));
+  } else {
+    world.together([&] { require_path(config); });
+    data = open_cifar(config.data.path, config.model.image_size, config.data.resample, world);
+  }
+  if (!data) data = open_image_folder(config, world, splits);
+  if (data) {
+    world.together([&] { data = make(*data); });
+    return *data;
+  }
+  throw InputError(config.data.path +
+                   ": this does not hold CIFAR-10's data_batch_1.bin or data_batch_1, CIFAR-100's train.bin or train, "
+                   "or unpacked images as train/CLASS/IMAGE and test/CLASS/IMAGE. scripts/download_cifar10.sh fetches "
+                   "CIFAR-10");
+}
+
+// Each class's place among the model's names, or nothing if one is not there.
+std::vector<int> find_labels(const std::vector<std::string>& names, const std::vector<std::string>& known) {
+  std::map<std::string, int> places;
+  for (int place = 0; place < std::ssize(known); ++place) places.emplace(known[place], place);
+  std::vector<int> labels;
+  for (const std::string& name : names) {
+    const auto found = places.extract(name);
+    if (found.empty()) return {};
+    labels.push_back(found.mapped());
+  }
+  return labels;
+}
+
+ImageSplits select(ImageSplits data, const Config& config, std::optional<Index> most_train_images) {
+  std::vector<int> labels = find_labels(data.label_names, config.label_names);
+  if (labels.empty()) {
+    labels.resize(data.classes);
+    std::iota(labels.begin(), labels.end(), 0);
+  } else {
+    data.label_names = config.label_names;
+    data.classes = std::ssize(config.label_names);
+  }
+  if (config.model.num_labels < data.classes) {
+    throw InputError(
+        fmt::format("{}, but {} has {} classes", config.quote("model.num_labels"), config.data.path, data.classes));
+  }
+  data.train = std::make_shared<Selection>(data.train, most_train_images, labels);
+  data.test = std::make_shared<Selection>(data.test, config.data.max_test_images, labels);
+  return data;
+}
+
+ImageSplits select_for_training(const ImageSplits& whole, const Config& config) {
+  if (whole.train->size() == 0)
+    throw InputError(config.data.path + ": there is no JPEG or PNG image to train on, as train/CLASS/IMAGE");
+  ImageSplits data = select(whole, config, config.data.max_train_images);
+  if (data.train->size() < config.train.batch_size && config.data.drop_last) {
+    throw InputError(
+        fmt::format("{}, but {}; lower it, or set data.drop_last to false", config.quote("train.batch_size"),
+                    data.train->size() < whole.train->size()
+                        ? config.quote("data.max_train_images")
+                        : fmt::format("{} has only {} training images", config.data.path, data.train->size())));
+  }
+  return data;
+}
+
+bool user_gave_num_labels(const Config& config) {
+  const auto origin = config.origins.find("model.num_labels");
+  if (origin == config.origins.end()) return false;
+  return !config.model.init_from || origin->second != std::filesystem::path(*config.model.init_from) / kModelFile;
+}
+
+// A class with no test image need not be known to the model.
+ImageSplits select_for_testing(ImageSplits data, const Config& config) {
+  std::set<int> tested;
+  for (Index i = 0; i < data.test->size() && !data.label_names.empty(); ++i) tested.insert(data.test->label(i));
+  std::vector<std::string> names;
+  std::vector<int> labels(data.classes);
+  for (const int label : tested) {
+    labels[label] = static_cast<int>(names.size());
+    names.push_back(data.label_names[label]);
+  }
+  if (!find_labels(names, config.label_names).empty()) {
+    data.train = std::make_shared<Selection>(data.train, 0, labels);
+    data.test = std::make_shared<Selection>(data.test, std::nullopt, labels);
+    data.label_names = names;
+  }
+  return select(data, config, 0);
+}
+
+ImageSplits adopt(const ImageSplits& data, Config& config) {
+  if (config.model.num_labels != data.classes && !user_gave_num_labels(config)) {
+    config.model.num_labels = data.classes;
+    config.origins["model.num_labels"] = "the classes of " + config.data.path;
+    config.label_names.clear();
+  }
+  // A pretrained head that has these very classes keeps their order.
+  const bool known = find_labels(data.label_names, config.label_names).size() == config.label_names.size();
+  if (!data.label_names.empty() && (!known || config.label_names.empty())) config.label_names = data.label_names;
+  return select_for_training(data, config);
+}
+
+}  // namespace
+
+ImageSplits open_test_images(const Config& config, const World& world) {
+  return open_source(config, world, Splits::test,
+                     [&](const ImageSplits& data) { return select_for_testing(data, config); });
+}
+
+ImageSplits open_images(Config& config, const World& world) {
+  return open_source(config, world, Splits::both, [&](const ImageSplits& data) { return adopt(data, config); });
+}
+
+std::string unnamed_label(std::size_t label) { return fmt::format("LABEL_{}", label); }
+
+std::vector<std::string> all_label_names(const Config& config) {
+  std::vector<std::string> names = config.label_names;
+  while (std::ssize(names) < config.model.num_labels) names.push_back(unnamed_label(names.size()));
+  names.resize(config.model.num_labels);
+  return names;
+}
+
+Checksum checksum_of(const ImageSplits& data) {
+  std::vector<std::uint64_t> words;
+  for (const Dataset* dataset : {data.train.get(), data.test.get()}) {
+    words.push_back(dataset->size());
+    for (Index i = 0; i < dataset->size(); ++i) words.push_back(dataset->label(i));
+    for (const std::uint64_t word : dataset->fingerprint()) words.push_back(word);
+  }
+  return checksum(std::as_bytes(std::span(words)));
+}
+
+}  // namespace vit

@@ -1,0 +1,13 @@
+// Image classification.
+#pragma once
+
+#include "lib/data/images/dataset.hpp"
+#include "lib/data/task.hpp"
+
+namespace vit {
+
+const Task& image_classification();
+
+std::shared_ptr<const Data> image_data(ImageSplits splits);
+
+}  // namespace vit

@@ -1,0 +1,100 @@
+// What a model learns to do: what a batch holds, what the loss is divided by, and what an evaluation reports.
+#pragma once
+
+#include <nlohmann/json_fwd.hpp>
+#include <span>
+
+#include "lib/base/checksum.hpp"
+#include "lib/base/error.hpp"
+#include "lib/comm/world.hpp"
+#include "lib/config/config.hpp"
+#include "lib/data/loader.hpp"
+
+namespace vit {
+
+// What a batch holds for each sample. The loss is the mean over all targets.
+struct BatchShape {
+  bool target_per_token = false;  // or else each sample has one target
+  Index input_bytes = 0;
+  Index logits = 0;  // that an evaluation gives to its Scorer
+
+  Index targets(Index tokens) const { return target_per_token ? tokens : 1; }
+};
+
+// The results of one evaluation that go beyond its loss and accuracy. Only rank 0 is given any logits.
+class Scorer {
+ public:
+  Scorer() = default;
+  Scorer(const Scorer&) = delete;
+  Scorer& operator=(const Scorer&) = delete;
+  virtual ~Scorer() = default;
+
+  virtual void add(Index /*sample*/, std::span<const float> /*logits*/) {}
+  virtual void save(const std::string& /*run_folder*/, Index /*step*/) const {}
+  virtual std::string table() const { return ""; }                    // for `eval`
+  virtual void add_fields(nlohmann::ordered_json& /*json*/) const {}  // for `eval --json`
+};
+
+// A task's training set and test set, once they are open.
+class Data {
+ public:
+  Data() = default;
+  Data(const Data&) = delete;
+  Data& operator=(const Data&) = delete;
+  virtual ~Data() = default;
+
+  virtual std::string summary() const = 0;  // the sizes, for the start-up summary
+  virtual Checksum checksum() const = 0;    // tells this data from other data. docs/checkpoints.md defines it
+  virtual std::unique_ptr<BatchSource> batches(const Config& config, Use use, Index threads) const = 0;
+  virtual std::unique_ptr<Scorer> scorer(const Config& /*config*/) const { return std::make_unique<Scorer>(); }
+
+  // Throws InputError if this rank finds plain damage in its share of the files.
+  virtual void check(const World& /*world*/, Index /*threads*/) const {}
+
+  // A file that this rank has found to be written to since it was opened.
+  virtual std::optional<std::string> changed_file() const = 0;
+};
+
+class Task {
+ public:
+  // For messages and metrics.
+  struct Words {
+    const char* sample;      // such as "image"
+    const char* targets;     // such as "images": the field of a step's line in metrics.jsonl
+    const char* input_keys;  // that scale the inputs, if any do
+  };
+  using Figures = std::vector<std::pair<std::string, double>>;
+
+  Task() = default;
+  Task(const Task&) = delete;
+  Task& operator=(const Task&) = delete;
+  virtual ~Task() = default;
+
+  virtual Words words() const = 0;
+  virtual BatchShape batch_shape(const Config& config) const = 0;
+  virtual Figures figures(double /*loss*/) const { return {}; }  // that follow from a mean loss
+
+  // All ranks call this, and throw together. It sets the keys that follow from the data, such as the number of classes,
+  // and adds its warnings to the config. For evaluation, only the test set is opened.
+  virtual std::shared_ptr<const Data> open(Config& config, const World& world, Use use) const = 0;
+
+  // For a command that predicts a job's costs without running it. All ranks call this. It looks at the data only if
+  // the model's size depends much on it, and warns if the data cannot be read.
+  virtual void find_sizes(Config& /*config*/, const World& /*world*/) const {}
+
+  // The samples of an epoch, if the config says so without a look at any file.
+  virtual std::optional<Index> known_train_samples(const Config& config) const = 0;
+};
+
+// Whether `data.source` is `generated`. All ranks call this, and throw InputError if they disagree.
+inline bool is_generated(const Config& config, const World& world) {
+  const Index own = config.data.source == DataSource::generated ? 1 : 0;
+  std::array any{own, 1 - own};
+  world.max(any);
+  if (any[0] == any[1]) throw InputError("the ranks have found different kinds of data in " + config.data.path);
+  return own != 0;
+}
+
+inline constexpr Index kGeneratedSamples = 2000;  // to train on with `data.source: generated`, unless a batch is larger
+
+}  // namespace vit

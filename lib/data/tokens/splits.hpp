@@ -1,0 +1,20 @@
+// From a config to its training tokens, its test tokens and its vocabulary.
+#pragma once
+
+#include "lib/data/task.hpp"
+#include "lib/data/tokens/stream.hpp"
+
+namespace vit {
+
+struct TokenSplits {
+  TokenStream train;  // empty for evaluation
+  TokenStream test;
+};
+
+// As Task::open. Afterwards `model.vocab_size` is set, and each split that is needed fills a batch.
+TokenSplits open_tokens(Config& config, const World& world, Use use);
+
+// For `data.source: generated`.
+inline Index generated_samples(const Config& config) { return std::max(kGeneratedSamples, config.train.batch_size); }
+
+}  // namespace vit

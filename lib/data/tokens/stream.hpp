@@ -1,0 +1,53 @@
+// Tokens by their position, wherever they come from.
+#pragma once
+
+#include <memory>
+#include <optional>
+#include <vector>
+
+#include "lib/data/tokens/token_file.hpp"
+
+namespace vit {
+
+// Safe from several threads.
+class TokenSource {
+ public:
+  TokenSource() = default;
+  TokenSource(const TokenSource&) = delete;
+  TokenSource& operator=(const TokenSource&) = delete;
+  virtual ~TokenSource() = default;
+
+  virtual void read(Index first, std::span<Index> into) const = 0;
+  virtual std::string place(Index position) const = 0;  // for messages, such as "a.bin: token 7, at byte 14,"
+  virtual std::optional<std::string> changed_file() const { return std::nullopt; }
+};
+
+// The tokens that are allowed, and why.
+struct Vocabulary {
+  Index size = 0;
+  std::string cause;  // such as "model.vocab_size is 256 (run.yaml:3)"
+};
+
+// One split: a run of a source's tokens. Positions count from the start of that run.
+struct TokenStream {
+  std::shared_ptr<const TokenSource> source;  // may be null if there is no token
+  Range range;
+
+  Index size() const { return range.size(); }
+  TokenStream part(Range some) const { return {source, {range.begin + some.begin, range.begin + some.end}}; }
+
+  // Throws InputError, naming the file and the place, for a token outside the vocabulary.
+  void read(Index first, std::span<Index> into, const Vocabulary& vocabulary) const;
+
+  // Reads all tokens in that way, a block at a time. It is 0 if there is none.
+  Index largest_token(const Vocabulary& vocabulary) const;
+};
+
+// The files' tokens, one file after the other. Only a few files are open at a time. `changed_file` looks at those that
+// have been read, or with `watch_all` at every one.
+TokenStream join_files(std::vector<TokenFile> files, bool watch_all);
+
+// Runs of tokens that count upwards from a random start. They are the same on every machine and for every seed.
+TokenStream generate_tokens(Index vocabulary, Index count);
+
+}  // namespace vit

@@ -1,0 +1,195 @@
+#include "lib/data/tokens/token_file.hpp"
+
+#include <fmt/format.h>
+
+#include <array>
+#include <bit>
+#include <cstring>
+#include <vector>
+
+#include "lib/base/extent.hpp"
+#include "lib/base/text.hpp"
+#include "lib/base/units.hpp"
+
+namespace vit {
+namespace {
+
+using namespace std::string_view_literals;
+
+static_assert(std::endian::native == std::endian::little, "token files are read as they are stored");
+
+constexpr Range kStart{0, 4096};  // the bytes that tell a file's kind
+constexpr Index kIndexHeader = 34;
+constexpr Index kLlmcHeader = 1024;
+
+template <class Number>
+Number number_at(std::string_view bytes, Index offset) {
+  Number number{};
+  std::memcpy(&number, &bytes[offset], sizeof number);
+  return number;
+}
+
+template <class Number>
+void widen(std::string_view bytes, std::span<Index> into) {
+  for (Index i = 0; i < std::ssize(into); ++i) into[i] = Index{number_at<Number>(bytes, i * Index{sizeof(Number)})};
+}
+
+std::string index_path(const std::string& data) { return data.substr(0, data.rfind('.')) + ".idx"; }
+
+void refuse_other_kinds(const Extent& file, std::string_view start) {
+  if (start.starts_with("\x93NUMPY")) file.refuse("this is a NumPy array with a header; write it with `tofile`");
+  if (start.starts_with('\x80')) return;  // a pickle's two bytes are common tokens too
+  if (const std::string kind = recognise(start); !kind.empty()) file.refuse("this is " + kind);
+}
+
+// The lengths in tokens and the offsets in bytes of some of an index's sequences.
+struct Entries {
+  std::vector<std::int32_t> lengths;
+  std::vector<Index> offsets;
+
+  Entries(const Extent& index, Index sequences, Range some) : lengths(some.size()), offsets(some.size()) {
+    index.read(kIndexHeader + 4 * some.begin, lengths.data(), 4 * some.size());
+    index.read(kIndexHeader + 4 * sequences + 8 * some.begin, offsets.data(), 8 * some.size());
+  }
+};
+
+void read_token_type(const Extent& index, int type, TokenFile& data) {
+  constexpr std::array kWidths{0, 1, 1, 2, 4, 8, 0, 0, 2, 4, 8};  // 6 and 7 are floating-point numbers
+  if (type >= std::ssize(kWidths) || kWidths[type] == 0)
+    index.refuse(fmt::format("byte 17 gives the type {}, which is not a type of whole numbers", type));
+  data.width = kWidths[type];
+  data.is_signed = type >= 2 && type <= 5;
+}
+
+TokenFile inspect_megatron(const Extent& file, const Extent& index) {
+  const std::string header = index.text(kStart);
+  refuse_other_kinds(index, header);
+  if (header.starts_with("TNTIDX")) index.refuse("this is a `lazy` or `cached` index; write it as `mmap`");
+  if (index.size() < kIndexHeader) index.refuse(fmt::format("the file is cut short, at byte {}", index.size()));
+  if (!header.starts_with("MMIDIDX\0\0"sv)) index.refuse("this is not Megatron's index, which starts with MMIDIDX");
+  if (const auto version = number_at<std::uint64_t>(header, 9); version != 1)
+    index.refuse(fmt::format("byte 9 gives the version {}, and only version 1 is known", version));
+
+  TokenFile data{.path = file.name};
+  read_token_type(index, number_at<std::uint8_t>(header, 17), data);
+  const auto sequences = number_at<std::uint64_t>(header, 18);
+  const auto boundaries = number_at<std::uint64_t>(header, 26);  // of documents
+  const auto room = static_cast<std::uint64_t>(index.size() - kIndexHeader);
+  if (sequences > room / 12 || boundaries > (room - 12 * sequences) / 8) {
+    index.refuse(fmt::format("the file is cut short, at byte {}; its header lists {} sequences and {} boundaries",
+                             index.size(), sequences, boundaries));
+  }
+  data.sequences = static_cast<Index>(sequences);
+  data.tokens = file.size() / data.width;
+  if (data.sequences == 0) index.refuse("it lists no sequence");
+  if (file.size() % data.width != 0) {
+    file.refuse(fmt::format("the file is cut short, at byte {}, within a token of the {} bytes that {} gives",
+                            file.size(), data.width, index.name));
+  }
+  check_index(data, {data.sequences - 1, data.sequences});
+  return data;
+}
+
+// Its magic numbers are dates in 2024. As two bare tokens they would start with one that GPT-2 does not have.
+bool is_from_llmc(std::string_view start) {
+  if (start.size() < 8) return false;
+  return number_at<std::int32_t>(start, 0) / 10'000 == 2024 && number_at<std::uint32_t>(start, 4) < 256;
+}
+
+TokenFile inspect_llmc(const Extent& file, std::string_view header) {
+  const auto magic = number_at<std::int32_t>(header, 0);
+  const auto version = number_at<std::int32_t>(header, 4);
+  const bool wide = magic == 20240801 && version == 7;
+  if (!wide && (magic != 20240520 || version != 1)) {
+    file.refuse(fmt::format(
+        "its header has the magic number {} and version {}, but llm.c's tokens have 20240520 and 1, or 20240801 and 7",
+        magic, version));
+  }
+  if (file.size() < kLlmcHeader) file.refuse(fmt::format("the file is cut short, at byte {}", file.size()));
+  TokenFile data{file.name, kLlmcHeader, number_at<std::uint32_t>(header, 8), wide ? 4 : 2};
+  if (const Index end = data.byte_of(data.tokens); end != file.size()) {
+    file.refuse(fmt::format("the file {}, at byte {}; the {} that its header counts end at byte {}",
+                            end > file.size() ? "is cut short" : "ends too late", file.size(),
+                            counted(data.tokens, "token"), end));
+  }
+  return data;
+}
+
+// In wider tokens, every second 16 bits are nearly zero while the others are not.
+bool has_wider_tokens(std::string_view start) {
+  std::array<std::uint16_t, 2> largest{};
+  for (Index i = 0; i < std::ssize(start) / 2; ++i)
+    largest[i % 2] = std::max(largest[i % 2], number_at<std::uint16_t>(start, 2 * i));
+  return start.size() >= 256 && largest[0] >= 64 && largest[1] < 4;
+}
+
+TokenFile inspect_bare(const Extent& file, std::string_view start) {
+  refuse_other_kinds(file, start);
+  if (file.size() == 0) file.refuse("the file is empty");
+  if (file.size() % 2 != 0)
+    file.refuse(fmt::format("the file is cut short, at byte {}, within a 16-bit token", file.size()));
+  if (has_wider_tokens(start)) {
+    file.refuse(fmt::format("its tokens seem to have more than 16 bits, so it needs Megatron's index, {}",
+                            index_path(file.name)));
+  }
+  return {.path = file.name, .tokens = file.size() / 2};
+}
+
+TokenFile inspect_text(const Extent& file, std::string_view start) {
+  refuse_other_kinds(file, start);
+  if (start.starts_with("\xFF\xFE") || start.starts_with("\xFE\xFF") || start.find('\0') < 4)
+    file.refuse("this is UTF-16 or UTF-32, and text is read as bytes; save it as UTF-8");
+  return {.path = file.name, .tokens = file.size(), .width = 1};
+}
+
+}  // namespace
+
+void TokenFile::read(const File& file, Index first, std::span<Index> into) const {
+  std::string bytes(into.size() * width, '\0');
+  file.read(byte_of(first), bytes.data(), std::ssize(bytes));
+  switch (width) {
+    case 1: return is_signed ? widen<std::int8_t>(bytes, into) : widen<std::uint8_t>(bytes, into);
+    case 2: return is_signed ? widen<std::int16_t>(bytes, into) : widen<std::uint16_t>(bytes, into);
+    case 4: return is_signed ? widen<std::int32_t>(bytes, into) : widen<std::uint32_t>(bytes, into);
+    default: return widen<Index>(bytes, into);
+  }
+}
+
+bool is_text_file(const std::string& path) { return lower_case(path).ends_with(".txt"); }
+
+TokenFile inspect_token_file(const std::string& path) {
+  const Extent file = Extent::open(path);
+  const std::string start = file.text(kStart);
+  if (is_text_file(path)) return inspect_text(file, start);
+  if (stamp_of(index_path(path))) return inspect_megatron(file, Extent::open(index_path(path)));
+  return is_from_llmc(start) ? inspect_llmc(file, start) : inspect_bare(file, start);
+}
+
+void check_index(const TokenFile& data, Range sequences) {
+  if (sequences.empty()) return;
+  constexpr Index kAtOnce = Index{1} << 16U;
+  const Extent index = Extent::open(index_path(data.path));
+  const Index bytes = data.byte_of(data.tokens);
+  for (Index first = sequences.begin; first < sequences.end; first += kAtOnce) {
+    const Index count = std::min(kAtOnce, sequences.end - first);
+    const Entries entries(index, data.sequences, {first, std::min(first + count + 1, data.sequences)});
+    for (Index i = 0; i < count; ++i) {
+      const Index begin = entries.offsets[i];
+      const Index length = entries.lengths[i];
+      const auto refuse = [&](const std::string& cause) {
+        index.refuse(
+            fmt::format("sequence {} has {} from byte {}, but {}", first + i, counted(length, "token"), begin, cause));
+      };
+      if (begin < 0 || length < 0) refuse("neither can be negative");
+      if (first + i == 0 && begin != 0) refuse("it must start at byte 0");
+      if (begin > bytes - length * data.width) refuse(fmt::format("{} is cut short, at byte {}", data.path, bytes));
+      const bool is_last = first + i + 1 == data.sequences;
+      const Index end = begin + length * data.width;
+      if (is_last && end != bytes) refuse(fmt::format("it is the last, and {} goes on to byte {}", data.path, bytes));
+      if (!is_last && end != entries.offsets[i + 1])
+        refuse(fmt::format("the next one starts at byte {}", entries.offsets[i + 1]));
+    }
+  }
+}
+
+}  // namespace vit

@@ -1,0 +1,35 @@
+// One file of tokens, in Megatron's, llm.c's or nanoGPT's format, or of text. docs/token_data.md has the layouts.
+#pragma once
+
+#include <span>
+#include <string>
+
+#include "lib/base/file.hpp"
+
+namespace vit {
+
+// Where the tokens lie in a file, and how they are stored.
+struct TokenFile {
+  std::string path;
+  Index offset = 0;  // in bytes, of the first token
+  Index tokens = 0;
+  Index width = 2;  // bytes to a token
+  bool is_signed = false;
+  Index sequences = 0;  // that Megatron's index lists
+
+  Index byte_of(Index token) const { return offset + token * width; }
+
+  // The tokens from `first` on, as they are stored, so they may lie outside any vocabulary.
+  void read(const File& file, Index first, std::span<Index> into) const;
+};
+
+bool is_text_file(const std::string& path);
+
+// Tells the format from the name, the first bytes and an index beside the file. Throws InputError for a file that is
+// cut short or is of another kind. The time that it takes does not depend on the file's size.
+TokenFile inspect_token_file(const std::string& path);
+
+// Throws InputError unless each of these sequences of Megatron's index ends where the next one starts.
+void check_index(const TokenFile& data, Range sequences);
+
+}  // namespace vit

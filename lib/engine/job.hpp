@@ -1,0 +1,41 @@
+#pragma once
+
+#include <optional>
+
+#include "lib/config/make_mesh.hpp"
+#include "lib/engine/model.hpp"
+#include "lib/parallel/slices.hpp"
+#include "lib/pipeline/schedule.hpp"
+
+namespace vit {
+
+// What all ranks agree to do, worked out with no MPI and no device.
+struct Job {
+  Job(const Model& family, Config settings, std::optional<int> ranks, Use purpose = Use::training);
+
+  // The same job, once it is known where it runs.
+  Job placed(const Placement& placement) const;
+
+  const Task& task() const { return model->task(); }
+
+  // The layers of each chunk that a pipeline stage holds. They refer to this job.
+  std::vector<std::vector<LayerSpec>> chunks_of(int stage) const;
+
+  // The parameters of each pipeline stage, without building them.
+  StageParameters parameters() const;
+
+  const Model* model;
+  Config config;
+  Use use;  // a job that only evaluates has no gradients and no optimizer, and keeps no activations
+  Mesh mesh;
+  PipelineShape pipeline;
+  SlicePlan slices;
+  Schedule training;
+  Schedule evaluation;
+  std::shared_ptr<const Data> data;  // null until `open_data`
+};
+
+// All ranks call this before a launch. It sets the keys that follow from the data.
+inline void open_data(Job& job, const World& world) { job.data = job.task().open(job.config, world, job.use); }
+
+}  // namespace vit

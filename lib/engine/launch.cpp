@@ -1,0 +1,155 @@
+#include "lib/engine/launch.hpp"
+
+#include <fmt/format.h>
+
+#include <bit>
+#include <cmath>
+#include <utility>
+
+#include "kernels/cuda/backend.hpp"
+#include "lib/base/error.hpp"
+#include "lib/base/units.hpp"
+#include "lib/engine/summary.hpp"
+#include "lib/nn/initialise.hpp"
+#include "lib/platform/terminal.hpp"
+
+namespace vit {
+namespace {
+
+Console::Style console_style(const World& world) {
+  if (world.rank() != 0) return Console::Style::silent;
+  return output_is_terminal() ? Console::Style::bar : Console::Style::lines;
+}
+
+void require_same(const World& world, Checksum own, const std::string& what) {
+  Index first = world.rank() == 0 ? static_cast<Index>(own) : std::numeric_limits<Index>::min();
+  world.max({&first, 1});
+  world.together([&] {
+    if (own != std::bit_cast<Checksum>(first))
+      throw InputError(fmt::format("this rank and rank 0 have read different {}; every rank reads its own copy", what));
+  });
+}
+
+// Paths may differ from host to host.
+void require_same_config(const World& world, Config config) {
+  config.data.path = config.output.dir = "";
+  config.parallel.machine.reset();
+  if (config.model.init_from) config.model.init_from = "";
+  require_same(world, checksum(config.to_yaml() + (config.profile ? "--profile" : "")), "configs");
+}
+
+}  // namespace
+
+Launch::Launch(const Job& job, const World& world, const Connect& connect, Index other_bytes, LaunchOptions options)
+    : job_(job.placed({.on_gpus = true})), world_(world), console_(console_style(world)) {
+  const Config& config = job.config;
+  Footprint footprint;
+  world.together([&] {
+    footprint = dry_run(job_, world.rank());  // for the check of a GPU's memory
+    data_checksum_ = data().checksum();
+  });
+  require_same(world, data_checksum_, "data");
+  require_same_config(world, config);  // second, since some keys follow the data
+  cores_ = survey_cores(world);
+  hosts_ = survey_hosts(world);
+  device_ = set_up_device(job, world, connect, cores_.threads, footprint, other_bytes);
+  if (device_.on_cpu) {
+    job_ = job.placed({.hosts = hosts_});
+    footprint = dry_run(job_, world.rank());
+  }
+  check_host_memory(world, options.host_bytes + (device_.on_cpu ? footprint.memory() + other_bytes : 0));
+  if (config.profile) {
+    timed_ = recorder_.watch(backend());
+    device_.connect = recorder_.watch(device_.connect, Place(job_.mesh, world.rank()));
+  }
+  worker_ =
+      std::make_unique<Worker>(job_, world.rank(), timed_ ? *timed_ : backend(), device_.connect, footprint.arenas);
+  if (!config.profile) worker_->prefetch_on(device_.gpu);
+
+  if (!options.first_weights) return;
+  Context& context = worker_->context();
+  world.together([&] {
+    if (!config.model.init_from) return initialise(context.parameters, config.seed);
+    origin_ = job.model->load_weights(config, job.use, job.parameters(), context.parameters);
+    origin_.insert(origin_.begin(), "from " + *config.model.init_from);
+  });
+  context.parameters.refresh_compute_weights();
+}
+
+Loader Launch::loader(Use use) {
+  return worker_->loader(data().batches(job_.config, use, data_threads()), use,
+                         [this](const std::function<void()>& work) { world_.together(work); });
+}
+
+void Launch::check_data() const {
+  world_.together([&] { data().check(world_, data_threads()); });
+}
+
+void Launch::warn_of_changed_data() {
+  std::optional<std::string> own;
+  world_.together([&] { own = data().changed_file(); });
+  for (const std::string& file : world_.gather(own.value_or(""))) {
+    if (file.empty() || std::exchange(data_changed_, true)) continue;
+    console_.warn(file +
+                  " has changed since the run opened it, so the run is reading a mix of old and new data. Its results "
+                  "cannot be repeated, and it may refuse to resume");
+  }
+}
+
+void Launch::warn() {
+  if (world_.rank() != 0) return;
+  const Config& config = job_.config;
+  for (const std::string& warning : config.warnings) console_.warn(warning);
+  if (device_.on_cpu && cores_.usable < cores_.offered && cores_.offered >= 2 * cores_.ranks) {
+    console_.warn(fmt::format("mpirun's binding leaves {} of this host's {} CPUs idle; give it --bind-to none",
+                              cores_.offered - cores_.usable, cores_.offered));
+  }
+  if (!backend().accelerates(config.precision)) {
+    console_.warn(fmt::format(
+        "this device has no instructions for {0} matmuls, so {0} gives its own results but is no faster than fp32",
+        config.show("precision")));
+  }
+  if (const std::optional<std::string> advice = placement_advice(job_, hosts_)) console_.warn(*advice);
+  if (device_.on_cpu) return;
+  device_.gpu->on_route([this](const Route& route) {
+    if (route.slow) console_.warn(route.text() + ". That is slower than it should be");
+  });
+}
+
+void Launch::introduce_inputs() {
+  console_.say("device   " + device_.description);
+  for (const std::string& line : origin_) console_.say("weights  " + line);
+  const DataConfig& source = job_.config.data;
+  console_.say(
+      fmt::format("data     {}: {}", source.source == DataSource::files ? source.path : "generated", data().summary()));
+  if (!device_.on_cpu) device_.gpu->on_route([this](const Route& route) { console_.say("route    " + route.text()); });
+}
+
+void Launch::introduce() {
+  if (world_.rank() != 0) return;
+  warn();
+  console_.say(summarise(job_, dry_run_stages(job_)));
+  introduce_inputs();
+}
+
+void require_finite(const Totals& totals, const std::string& loss_name, Index step, const Job& job) {
+  if (std::isfinite(totals.loss) && std::isfinite(totals.grad_squares)) return;
+  const Config& config = job.config;
+  std::string advice =
+      "Try a lower optimizer.lr, or set schedule.warmup_epochs or train.grad_clip. If output.dir has a checkpoint "
+      "already, add --overwrite";
+  if ((step == 1 && loss_name == "loss") || config.optimizer.lr == 0) {
+    const char* input_keys = job.task().words().input_keys;
+    advice = fmt::format("No update has changed the weights, so the first ones{} are too large: check {}{}{}",
+                         input_keys != nullptr ? " or the inputs" : "",
+                         config.model.init_from ? "model.init_from" : "model.initializer_range",
+                         input_keys != nullptr ? std::string(", ") + input_keys : "",
+                         config.precision == Precision::fp16 ? ", or use bf16, which has a wider range than fp16" : "");
+  }
+  if (config.precision == Precision::fp16 && config.parallel.tp_size > 1 && !config.parallel.reduce_activations_in_fp32)
+    advice += ". Sums between ranks can overflow in fp16 too, which parallel.reduce_activations_in_fp32 prevents";
+  throw RunError(fmt::format("the {} is not finite at step {}, so the run stops without a model. {}",
+                             std::isfinite(totals.loss) ? "gradient norm" : loss_name, step, advice));
+}
+
+}  // namespace vit

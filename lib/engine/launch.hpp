@@ -1,0 +1,70 @@
+#pragma once
+
+#include <memory>
+
+#include "lib/base/checksum.hpp"
+#include "lib/comm/world.hpp"
+#include "lib/engine/console.hpp"
+#include "lib/engine/device_setup.hpp"
+#include "lib/engine/hosts.hpp"
+#include "lib/profile/recorder.hpp"
+
+namespace vit {
+
+// What training asks of a launch beyond other commands.
+struct LaunchOptions {
+  bool first_weights = true;  // false if the caller is going to load them
+  Index host_bytes = 0;       // what the caller will need in host memory, whatever the device
+};
+
+// A job made ready on this rank: the data is checked, the device chosen, and the model has its first weights.
+// All ranks make one together, and all throw InputError if the job cannot run.
+class Launch {
+ public:
+  // The job's data must be open. `other_bytes` is what the caller will need on this rank besides.
+  Launch(const Job& job, const World& world, const Connect& connect, Index other_bytes = 0, LaunchOptions options = {});
+
+  const Data& data() const { return *job_.data; }
+  Checksum data_checksum() const { return data_checksum_; }
+  Backend& backend() const { return *device_.backend; }
+  const std::string& device() const { return device_.description; }
+  const Hosts& hosts() const { return hosts_; }
+  Worker& worker() { return *worker_; }
+  Console& console() { return console_; }
+  Recorder* recorder() { return timed_ ? &recorder_ : nullptr; }  // with --profile
+
+  // Of the training set or the test set. All ranks must ask it for the same batches.
+  Loader loader(Use use);
+
+  // Throws InputError on all ranks if a data file is plainly broken. Each rank looks at its share of them.
+  void check_data() const;
+
+  // Warns, once, if any rank has found a data file overwritten. All ranks call it.
+  void warn_of_changed_data();
+
+  // The start-up summary: `warn`, then the mesh, the model and the memory, and then `introduce_inputs`.
+  void introduce();
+  void warn();
+  void introduce_inputs();  // the device, the first weights and the data
+
+ private:
+  Index data_threads() const { return job_.config.data.threads.value_or(cores_.threads); }
+
+  Job job_;  // as it is placed
+  const World& world_;
+  Console console_;
+  Checksum data_checksum_ = 0;
+  bool data_changed_ = false;
+  Cores cores_;
+  Hosts hosts_;
+  DeviceSetup device_;
+  Recorder recorder_;
+  std::unique_ptr<Backend> timed_;
+  std::unique_ptr<Worker> worker_;
+  std::vector<std::string> origin_;  // of pretrained weights, and how they were adapted
+};
+
+// Totals are the same on all ranks, so all of them throw RunError if the run has diverged.
+void require_finite(const Totals& totals, const std::string& loss_name, Index step, const Job& job);
+
+}  // namespace vit

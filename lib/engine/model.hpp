@@ -1,0 +1,62 @@
+#pragma once
+
+#include <nlohmann/json_fwd.hpp>
+
+#include "lib/checkpoint/export.hpp"
+#include "lib/config/keys.hpp"
+#include "lib/data/task.hpp"
+#include "lib/nn/layer.hpp"
+
+namespace vit {
+
+// A family of models, such as the ViT. It has no state: a config gives the sizes. lib/models has the families.
+class Model {
+ public:
+  Model() = default;
+  Model(const Model&) = delete;
+  Model& operator=(const Model&) = delete;
+  virtual ~Model() = default;
+
+  virtual std::string type() const = 0;  // its name in `model.type`
+  virtual const Task& task() const = 0;
+
+  // ---- Its config
+
+  // The keys that it adds to the `model` section.
+  virtual std::vector<Key> new_keys() const { return {}; }
+
+  // The other keys that it reads and that some family does not. A family refuses the keys that only others read.
+  virtual std::vector<std::string> shared_keys() const = 0;
+
+  // Gives the family's defaults to the keys that are still open. Throws InputError if the config is impossible.
+  virtual void complete(Config& config) const = 0;
+
+  // ---- Its layers
+
+  virtual StreamShape stream(const Config& config) const = 0;
+
+  // In order, from the embedding to the head. They refer to `config`.
+  virtual std::vector<LayerSpec> layers(const Config& config) const = 0;
+
+  virtual bool has_convolutions(const Config& /*config*/) const { return false; }  // so that a GPU needs cuDNN
+
+  // What the start-up summary adds to the sizes that all families have, and to the mesh. Each starts with a comma.
+  virtual std::string size_note(const Config& config) const = 0;
+  virtual std::string layout_note(const Config& /*config*/, const Mesh& /*mesh*/) const { return ""; }
+
+  // ---- Its Hugging Face folder. Each parameter says where it lies in the tensors.
+
+  virtual bool reads(const std::string& model_type) const { return model_type == type(); }
+
+  // Sets the keys that are still open from the folder, whose config.json is `json`.
+  virtual void follow_folder(Config& config, const std::string& folder, const nlohmann::json& json) const = 0;
+
+  // Reads this rank's shards from `model.init_from`, and returns what had to change, in words for the log.
+  virtual std::vector<std::string> load_weights(const Config& config, Use use, const StageParameters& stages,
+                                                Parameters& parameters) const = 0;
+
+  virtual HubFiles hub_files(const Config& config) const = 0;  // all but the weights
+  virtual std::optional<std::string> export_note(const Config& /*config*/) const { return std::nullopt; }
+};
+
+}  // namespace vit

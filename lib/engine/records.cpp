@@ -1,0 +1,26 @@
+#include "lib/engine/records.hpp"
+
+#include <fmt/format.h>
+#include <nlohmann/json.hpp>
+
+#include "lib/base/units.hpp"
+
+namespace vit {
+
+std::string loss_text(double loss, const Task::Figures& figures) {
+  std::string text = fmt::format("loss {:.4f}", loss);
+  for (const auto& [name, value] : figures) text += fmt::format("  {} {:.4g}", name, value);
+  return text;
+}
+
+std::string EvalRecord::text() const {
+  return fmt::format("test {}  accuracy {:.2f}% ({} of {})", loss_text(loss, figures), 100 * accuracy(),
+                     format_count(correct), format_count(total));
+}
+
+void EvalRecord::add_fields(nlohmann::ordered_json& json) const {
+  json.update({{"loss", loss}, {"correct", correct}, {"total", total}, {"accuracy", accuracy()}});
+  for (const auto& [name, value] : figures) json[name] = value;
+}
+
+}  // namespace vit

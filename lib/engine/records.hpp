@@ -1,0 +1,46 @@
+// What a step and an evaluation report, to the console and to metrics.jsonl.
+#pragma once
+
+#include <map>
+#include <optional>
+#include <string>
+
+#include "lib/data/task.hpp"
+
+namespace vit {
+
+struct StepRecord {
+  Index step;
+  Index epoch;
+  double loss;
+  double grad_norm;
+  double lr;
+  Index targets;
+  double seconds;
+  std::optional<double> loss_scale;          // in fp16
+  Index comm_bytes;                          // the most that one rank sent
+  std::map<std::string, Index> group_bytes;  // the most that one rank sent in each group
+};
+
+struct EvalRecord {
+  EvalRecord(const Task& task, const Totals& totals)
+      : loss(totals.loss / totals.targets),
+        correct(static_cast<Index>(totals.correct)),
+        total(static_cast<Index>(totals.targets)),
+        figures(task.figures(loss)) {}
+
+  double accuracy() const { return static_cast<double>(correct) / static_cast<double>(total); }
+
+  std::string text() const;
+  void add_fields(nlohmann::ordered_json& json) const;
+
+  double loss;
+  Index correct;
+  Index total;
+  Task::Figures figures;
+};
+
+// Such as "loss 1.8000  perplexity 6.05".
+std::string loss_text(double loss, const Task::Figures& figures);
+
+}  // namespace vit

@@ -1,0 +1,188 @@
+#include "lib/engine/run_folder.hpp"
+
+#include <fmt/format.h>
+
+#include <filesystem>
+#include <nlohmann/json.hpp>
+
+#include "lib/base/json.hpp"
+#include "lib/checkpoint/directory.hpp"
+#include "lib/checkpoint/export.hpp"
+#include "lib/checkpoint/safetensors.hpp"
+#include "lib/config/run_files.hpp"
+#include "lib/engine/resume.hpp"
+
+namespace vit {
+namespace {
+
+namespace fs = std::filesystem;
+
+constexpr const char* kEventFile = "events.out.tfevents.vit_train";
+
+// Each number of a line becomes a curve, but for the counts that only go into another.
+void add_event(EventFile& events, const nlohmann::ordered_json& line, const std::string& targets) {
+  const std::string group = line["event"] == "eval" ? "test/" : "train/";
+  EventFile::Scalars scalars;
+  for (const auto& [name, value] : line.items()) {
+    if (!value.is_number() || name == "step" || name == "correct" || name == "total") continue;
+    if (name != targets) {
+      scalars.emplace_back(group + name, value.get<double>());
+    } else if (line.contains("seconds") && line["seconds"].is_number()) {
+      scalars.emplace_back(group + targets + "_per_second", value.get<double>() / line["seconds"].get<double>());
+    }
+  }
+  events.add(line["step"].get<Index>(), scalars);
+}
+
+// Adds the lines up to `step` to the events, and returns their length. The lines of later steps, and a last line that
+// was cut short, are going to be written again.
+Index replay(std::string_view text, Index step, const char* targets, EventFile& events, History& history) {
+  Index kept = 0;
+  for (std::size_t begin = 0, end = 0; (end = text.find('\n', begin)) != std::string::npos; begin = end + 1) {
+    const auto json = nlohmann::ordered_json::parse(text.substr(begin, end - begin), nullptr, false);
+    if (!json.contains("step") || !json.contains("event") || !json["step"].is_number_unsigned()) continue;
+    history.last_step = std::max(history.last_step, json["step"].get<Index>());
+    if (history.last_step > step) continue;
+    kept = static_cast<Index>(end) + 1;
+    add_event(events, json, targets);
+    history.steps += json["event"] == "step" ? 1 : 0;
+    history.evaluated = json["step"] == step && json["event"] == "eval";
+  }
+  return kept;
+}
+
+template <class Work>
+void with_folder(const Config& config, const Work& work) {
+  try {
+    work(fs::path(config.output.dir));
+  } catch (const InputError&) {
+    throw;
+  } catch (const FolderLock::Busy& holder) {
+    throw InputError(
+        fmt::format("{}, which is in use by another run ({}). Wait for it to end, or give this one its own folder",
+                    config.quote("output.dir"), holder.what()));
+  } catch (const std::runtime_error& error) {
+    throw InputError(fmt::format("{}, which cannot be written to: {}", config.quote("output.dir"), explain(error)));
+  }
+}
+
+}  // namespace
+
+std::string RunFolder::model_path(const Config& config) { return fs::path(config.output.dir) / kModelFolder; }
+
+RunFolder::RunFolder(const Job& job, bool overwrite)
+    : config_(job.config),
+      targets_(job.task().words().targets),
+      hub_files_(job.model->hub_files(job.config)),
+      overwrite_(overwrite) {
+  const Config& config = job.config;
+  with_folder(config, [&](const fs::path& folder) {
+    if (!fs::exists(folder)) return;
+    lock();
+    const fs::path model = model_path(config);
+    if (fs::exists(model) && !fs::is_directory(model)) throw std::runtime_error(model.string() + " is not a folder");
+    if (overwrite) {
+      std::error_code ignored;
+      if (!config.model.init_from || !fs::equivalent(*config.model.init_from, model, ignored)) return;
+      throw InputError(fmt::format("{}, which --overwrite would remove. Give the new run another output.dir",
+                                   config.quote("model.init_from")));
+    }
+    checkpoints_ = CheckpointDirectory(folder).steps();
+    has_model_ = fs::exists(model / kModelFile) || fs::exists(model / kWeightsFile);
+    model_step_ = exported_step(model, hub_files_);
+    if (checkpoints_.empty()) protect_files();
+  });
+}
+
+void RunFolder::lock() {
+  const fs::path folder = config_.output.dir;
+  lock_.emplace(folder);
+  if (!fs::exists(folder / kMetricsFile)) return;
+  if (File::extend(folder / kMetricsFile).lock() == File::Lock::held_elsewhere)
+    throw FolderLock::Busy("an earlier version, which locks metrics.jsonl");
+  metrics_.emplace(File::extend(folder / kMetricsFile));
+}
+
+// Without a checkpoint, what counts is a model, and files that only have the names of a run's.
+void RunFolder::protect_files() const {
+  const fs::path folder = config_.output.dir;
+  const auto refuse = [&](const char* what) {
+    throw InputError(fmt::format("{}, which already holds {}, and no checkpoint to continue from. {}",
+                                 config_.quote("output.dir"), what, kHowToStartAnew));
+  };
+  const bool has_config = fs::exists(folder / kConfigFile);
+  if (has_model_ && (!has_config || model_step_ == 0)) refuse("a model that is damaged or is not a run's");
+  if (has_model_) require_same_run(config_, folder / kConfigFile);
+  if (fs::exists(folder / kEventFile) || (has_config && metrics_)) return;
+  if (has_config) refuse("a config.yaml that is not a run's");
+  if (metrics_ && metrics_->size() > 0) refuse("a metrics.jsonl that is not a run's");
+}
+
+void RunFolder::create() {
+  if (lock_) return;
+  with_folder(config_, [&](const fs::path& folder) {
+    fs::create_directories(folder);
+    lock();
+    if (metrics_) throw FolderLock::Busy("one that started at the same time");
+  });
+}
+
+History RunFolder::begin(Index step) {
+  History history;
+  with_folder(config_, [&](const fs::path& folder) {
+    if (!metrics_) metrics_.emplace(File::create(folder / kMetricsFile));
+    // Whatever is read comes first, so that a read that fails has changed nothing.
+    std::string lines(overwrite_ ? 0 : metrics_->size(), ' ');
+    metrics_->read(0, lines.data(), std::ssize(lines));
+    const Index kept = replay(lines, step, targets_, events_.emplace(folder / kEventFile), history);
+
+    if (step == 0) remove_results();
+    CheckpointDirectory(folder).tidy(step);
+    replace_text(folder / kConfigFile, config_.to_yaml());
+    metrics_->truncate(kept);
+    events_->cut();
+  });
+  return history;
+}
+
+void RunFolder::remove_results() const {
+  const fs::path folder = config_.output.dir;
+  if (overwrite_) {
+    remove_model(model_path(config_));
+    CheckpointDirectory(folder).clear();
+  }
+  for (const char* name : {kRanksFile, kConfusionFile, kTraceFile}) fs::remove(folder / name);
+}
+
+void RunFolder::sync() {
+  lock_->require_held();
+  metrics_->sync();
+}
+
+void RunFolder::record(const StepRecord& step) {
+  lock_->require_held();
+  nlohmann::ordered_json line{{"event", "step"},
+                              {"step", step.step},
+                              {"epoch", step.epoch},
+                              {"loss", step.loss},
+                              {"grad_norm", step.grad_norm},
+                              {"lr", step.lr},
+                              {targets_, step.targets},
+                              {"seconds", step.seconds},
+                              {"comm_bytes", step.comm_bytes},
+                              {"group_bytes", step.group_bytes}};
+  if (step.loss_scale) line["loss_scale"] = *step.loss_scale;
+  metrics_->append(line.dump() + "\n");
+  add_event(*events_, line, targets_);
+}
+
+void RunFolder::record(Index step, const EvalRecord& eval, const Scorer& scorer) {
+  lock_->require_held();
+  scorer.save(config_.output.dir, step);  // before the line that marks the step as evaluated
+  nlohmann::ordered_json line{{"event", "eval"}, {"step", step}};
+  eval.add_fields(line);
+  metrics_->append(line.dump() + "\n");
+  add_event(*events_, line, targets_);
+}
+
+}  // namespace vit

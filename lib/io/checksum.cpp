@@ -1,9 +1,0 @@
-#include "lib/io/checksum.hpp"
-
-#include <xxhash.h>
-
-namespace vit {
-
-Checksum checksum(std::span<const std::byte> bytes) { return XXH3_64bits(bytes.data(), bytes.size()); }
-
-}  // namespace vit

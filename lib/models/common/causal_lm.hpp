@@ -1,0 +1,42 @@
+#pragma once
+
+#include "lib/engine/model.hpp"
+#include "lib/models/common/hub_json.hpp"
+#include "lib/nn/block.hpp"
+#include "lib/nn/token_layers.hpp"
+
+namespace vit {
+
+// What the families that predict the next token have in common.
+class CausalLm : public Model {
+ public:
+  const Task& task() const final;
+  StreamShape stream(const Config& config) const final { return {config.sequence_length(), config.model.hidden_size}; }
+  std::vector<LayerSpec> layers(const Config& config) const final;
+  std::string size_note(const Config& config) const final;
+  std::vector<std::string> load_weights(const Config& config, Use use, const StageParameters& stages,
+                                        Parameters& parameters) const final;
+  HubFiles hub_files(const Config& config) const final;
+
+ protected:
+  virtual TokenEmbeddingSpec embedding(const Config& config) const = 0;
+  virtual BlockSpec block(const Config& config, Index number) const = 0;
+  virtual NormSpec final_norm(const Config& config) const = 0;
+
+  virtual bool ties_by_default() const = 0;
+  virtual std::string backbone() const = 0;  // the prefix of all tensors but the head's
+  virtual bool is_buffer(
+      const std::string& tensor) const = 0;  // whether a file may hold it although it is no parameter
+  virtual nlohmann::ordered_json config_json(const Config& config) const = 0;
+
+  static std::vector<std::string> language_keys();  // the shared keys that all these families read
+  static TableSpec table(const Config& config, const std::string& name);
+
+  // Gives `defaults` to the keys that are still open, and checks what all these families need.
+  void complete_with(Config& config, const std::map<std::string, std::string>& defaults) const;
+
+  // Applies the settings, and keeps the file's special tokens for the exported model.
+  static void follow(Config& config, const HubSettings& found, const nlohmann::json& json);
+};
+
+}  // namespace vit

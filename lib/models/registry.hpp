@@ -1,0 +1,18 @@
+#pragma once
+
+#include <vector>
+
+#include "lib/engine/job.hpp"
+
+namespace vit {
+
+// The families that families.def lists. The first call adds their keys to the config's.
+const std::vector<const Model*>& all_models();
+
+const Model& model_of(const Config& config);  // the one that `model.type` names
+
+inline Job make_job(const Config& config, std::optional<int> ranks, Use use = Use::training) {
+  return {model_of(config), config, ranks, use};
+}
+
+}  // namespace vit

@@ -1,0 +1,58 @@
+#include "lib/nn/chunk.hpp"
+
+#include <algorithm>
+#include <cmath>
+
+namespace vit {
+
+ModelChunk::ModelChunk(Context& context, std::span<const LayerSpec> layers, std::span<Arena> replay)
+    : context_(context), replay_(replay) {
+  for (const LayerSpec& spec : layers) {
+    context.parameters.begin_layer(spec.block);
+    layers_.push_back({spec.make(context), spec.block && !replay.empty()});
+  }
+}
+
+void ModelChunk::forward(const Pass& pass, const Tensor& stream, Saved& saved) const {
+  saved.resize(layers_.size());
+  for (std::size_t i = 0; i < layers_.size(); ++i) {
+    const auto& [layer, is_replayed] = layers_[i];
+    if (is_replayed && pass.training) {
+      saved[i].input = pass.tape.take(stream.rows, stream.cols, stream.dtype);
+      context_.run(Copy{.from = stream, .to = saved[i].input});
+    }
+    layer->forward(is_replayed ? on_replay(pass) : pass, stream, saved[i].record);
+  }
+}
+
+void ModelChunk::backward(const Pass& pass, const Tensor& d_stream, Saved& saved) const {
+  for (std::size_t i = layers_.size(); i-- > 0;) {
+    const auto& [layer, is_replayed] = layers_[i];
+    if (is_replayed) layer->recompute(on_replay(pass), saved[i].input, saved[i].record);
+    layer->backward(pass, saved[i].record, d_stream);
+  }
+}
+
+Pass ModelChunk::on_replay(const Pass& pass) const {
+  Arena& tape = replay_[context_.slices.index()];
+  tape.clear();
+  return {pass.inputs, pass.samples, pass.training, tape, pass.stash};
+}
+
+// The last chunk gives up as many blocks as the head costs, and the other chunks share the rest evenly.
+std::vector<Range> cut_into_chunks(std::span<const LayerSpec> layers, Index count) {
+  const auto is_block = [](const LayerSpec& layer) { return layer.block.has_value(); };
+  const Index first = std::ranges::find_if(layers, is_block) - layers.begin();
+  const Index blocks = std::ranges::count_if(layers, is_block);
+  double head_cost = 0;
+  for (const LayerSpec& layer : layers.subspan(first + blocks)) head_cost += layer.cost;
+  const Index head = std::llround(head_cost);
+  const Range earlier{first, first + blocks - std::max<Index>(0, (blocks + head) / count - head)};
+
+  std::vector<Range> chunks(count, {earlier.end, std::ssize(layers)});
+  for (Index chunk = 0; chunk + 1 < count; ++chunk) chunks[chunk] = earlier.share(count - 1, chunk);
+  chunks.front().begin = 0;
+  return chunks;
+}
+
+}  // namespace vit

@@ -1,0 +1,51 @@
+#include "lib/nn/initialise.hpp"
+
+#include <cmath>
+#include <numbers>
+
+namespace vit {
+namespace {
+
+// FNV-1a
+std::uint32_t hash(const std::string& name) {
+  std::uint32_t value = 2166136261U;
+  for (const char letter : name) value = (value ^ static_cast<unsigned char>(letter)) * 16777619U;
+  return value;
+}
+
+// Four standard normal numbers, by the Box-Muller transform.
+std::array<float, 4> normals(const RandomWords& words) {
+  std::array<float, 4> out{};
+  for (std::size_t i = 0; i < 4; i += 2) {
+    const float radius = std::sqrt(-2 * std::log(static_cast<float>((words[i] >> 8U) + 1) * 0x1p-24F));
+    const float angle = static_cast<float>(words[i + 1] >> 8U) * 0x1p-23F * std::numbers::pi_v<float>;
+    out[i] = radius * std::cos(angle);
+    out[i + 1] = radius * std::sin(angle);
+  }
+  return out;
+}
+
+}  // namespace
+
+void initialise(Parameters& parameters, std::uint64_t seed) {
+  const RandomStream random{seed, Purpose::initial_weights};
+  for (const Parameter& parameter : parameters.all()) {
+    const ParameterSpec& spec = parameter.spec;
+    std::vector<float> values(parameter.value.size(), spec.initial.mean);
+    if (spec.initial.deviation > 0) {
+      const std::uint32_t name = hash(spec.name);
+      auto out = values.begin();
+      std::array<float, 4> draws{};
+      for (Index row = parameter.rows.begin; row < parameter.rows.end; ++row) {
+        for (Index col = parameter.cols.begin; col < parameter.cols.end; ++col) {
+          const Index element = row * spec.cols.size() + col;
+          if (col == parameter.cols.begin || element % 4 == 0) draws = normals(random.draw(name, element / 4));
+          *out++ += draws[element % 4] * static_cast<float>(spec.initial.deviation);
+        }
+      }
+    }
+    parameters.set(parameter, values);
+  }
+}
+
+}  // namespace vit

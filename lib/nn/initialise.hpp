@@ -1,0 +1,10 @@
+#pragma once
+
+#include "lib/parallel/parameters.hpp"
+
+namespace vit {
+
+// Draws each weight from its global position, so that every layout starts from the same model.
+void initialise(Parameters& parameters, std::uint64_t seed);
+
+}  // namespace vit

@@ -1,0 +1,69 @@
+#pragma once
+
+#include <any>
+#include <functional>
+#include <memory>
+
+#include "lib/parallel/linear.hpp"
+
+namespace vit {
+
+// One data-parallel replica's part of a batch, in the backend's memory.
+struct Inputs {
+  Range positions;            // of its samples in the global batch
+  Index rows_per_sample = 1;  // in `samples`: one, or one for each of this rank's tokens
+  Tensor samples;             // one Sample a row
+  Tensor bytes;               // what else the first layer reads, in a form that the task and the model agree on
+  Tensor logits;              // f32 [samples, this rank's classes], where evaluation leaves the rows that it computes
+
+  const Sample* from(Index position) const {
+    return samples.row<Sample>((position - positions.begin) * rows_per_sample);
+  }
+};
+
+// One slice's way through the model, forward and then backward.
+struct Pass {
+  const Inputs& inputs;
+  Range samples;  // positions in the global batch
+  bool training;
+  Arena& tape;             // holds what forward saves for backward
+  Stash* stash = nullptr;  // in backward: takes the weight gradients, if they are put off
+};
+
+// A step on the residual stream. Forward changes the stream in place, and backward changes its gradient in place.
+// The first layer of a model overwrites the stream, and the last one overwrites the gradient.
+// A layer has no formula for its time or memory: the planner runs it on a simulated backend.
+class Layer {
+ public:
+  Layer() = default;
+  Layer(const Layer&) = delete;
+  Layer& operator=(const Layer&) = delete;
+  virtual ~Layer() = default;
+
+  // `saved` holds the layer's own record of the tensors that it has put on the tape.
+  virtual void forward(const Pass& pass, const Tensor& stream, std::any& saved) const = 0;
+  virtual void backward(const Pass& pass, const std::any& saved, const Tensor& d_stream) const = 0;
+
+  // Forward, as far as backward needs it.
+  virtual void recompute(const Pass& pass, const Tensor& stream, std::any& saved) const {
+    forward(pass, stream, saved);
+  }
+
+  // Of these samples, the ones whose `Inputs::bytes` this rank reads.
+  virtual Range inputs_of(Range /*samples*/) const { return {}; }
+};
+
+// A record is made in the first step, and used again in the others.
+template <class Record>
+Record& record_in(std::any& saved) {
+  return saved.type() == typeid(Record) ? std::any_cast<Record&>(saved) : saved.emplace<Record>();
+}
+
+// An entry in a model's list of layers. A rank builds only the layers of its pipeline stage.
+struct LayerSpec {
+  std::function<std::unique_ptr<Layer>(Context&)> make;
+  std::optional<Index> block;   // its number, if it is a transformer block
+  double cost = block ? 1 : 0;  // its FLOPs over those of a block, for balancing pipeline stages
+};
+
+}  // namespace vit

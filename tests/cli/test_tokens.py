@@ -1,0 +1,207 @@
+"""Token files and text, as a language model's runs read them, and the script that makes token files."""
+
+import gzip
+import importlib.util
+import json
+import math
+import os
+import random
+import struct
+import subprocess
+import sys
+import unittest
+
+from harness import ROOT, Case, read_metrics
+
+MODEL = [
+    "model={type: gpt2, hidden_size: 16, num_attention_heads: 2, num_hidden_layers: 2, intermediate_size: 24}",
+    "model={max_position_embeddings: 8, hidden_dropout_prob: 0, attention_probs_dropout_prob: 0}",
+    "train={batch_size: 4, max_steps: 2}",
+    "data.path=data",
+]
+
+
+def draw(count, seed=0):
+    return random.Random(seed).choices(range(101), k=count)
+
+
+def bare(tokens):
+    return struct.pack(f"<{len(tokens)}H", *tokens)
+
+
+def with_header(tokens):
+    return struct.pack("<3i", 20240520, 1, len(tokens)).ljust(1024, b"\0") + bare(tokens)
+
+
+def index_of(lengths, offsets):
+    count = len(lengths)
+    arrays = struct.pack(f"<{count}i{2 * count + 1}q", *lengths, *offsets, *range(count + 1))
+    return b"MMIDIDX\0\0" + struct.pack("<QBQQ", 1, 8, count, count + 1) + arrays
+
+
+def needs(module):
+    return unittest.skipUnless(importlib.util.find_spec(module), f"needs the Python package {module}")
+
+
+class TokenCase(Case):
+    def write(self, name, content):
+        path = self.folder / name
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_bytes(content.encode() if isinstance(content, str) else content)
+        return path
+
+    def learn(self, name, *settings, **options):
+        return self.vit_train(settings=[*MODEL, *settings, f"output.dir={name}"], **options)
+
+    def losses(self, name):
+        return [line["loss"] for line in read_metrics(self.folder / name, "step")]
+
+    def assert_same_losses(self, name, other, steps):
+        self.assertEqual(len(self.losses(name)), steps)
+        for ours, theirs in zip(self.losses(name), self.losses(other), strict=True):
+            self.assertAlmostEqual(ours, theirs, delta=1e-4)
+
+
+class Training(TokenCase):
+    def test_shards_in_any_format_on_any_ranks_give_one_run(self):
+        tokens = draw(300)
+        self.write("data/train.bin", bare(tokens))
+        self.write("data/val.bin", bare([*draw(29), 150]))
+        self.assertIn("300 training and 30 test tokens", self.learn("whole").stdout)
+        self.assertEqual(read_metrics(self.folder / "whole", "step")[0]["tokens"], 32)
+        score = read_metrics(self.folder / "whole", "eval")[-1]
+        self.assertEqual(score["total"], 29)
+        self.assertAlmostEqual(math.log(score["perplexity"]), score["loss"], places=5)
+
+        self.write('my "web"/a_train_1.bin', with_header(tokens[:101]))
+        self.write('my "web"/a_train_2.bin', bare(tokens[101:]))
+        self.write('my "web"/a_train_2.idx', index_of([99, 50, 50], [0, 198, 298]))
+        self.write('my "web"/a_val_0.bin', with_header([*draw(29), 150]))
+        self.learn("shards", 'data.path=my "web"', ranks=3)
+        self.assert_same_losses("shards", "whole", 2)
+        self.assertEqual(json.loads((self.folder / "shards/model/config.json").read_text())["vocab_size"], 151)
+
+    def test_a_run_resumes_within_an_epoch_on_another_layout(self):
+        self.write("data/all.bin", bare(draw(200)))  # 5 steps to an epoch
+        self.learn("unbroken", "train.max_steps=8")
+        self.learn("resumed", "train.max_steps=3", ranks=2)
+        self.learn("resumed", "train.max_steps=8", "parallel.sep_size=3", ranks=3)
+        self.assert_same_losses("resumed", "unbroken", 8)
+        self.write("data/all.bin", bare(draw(200)[::-1]))
+        self.assertIn("holds other data", self.learn("resumed", "train.max_steps=9", status=2).stderr)
+
+    def test_damage_that_one_rank_finds_ends_all_with_status_2(self):
+        self.write("data/a.bin", bare([*draw(170), 500, *draw(29)]))
+        message = self.learn("run", "model.vocab_size=101", ranks=2, status=2).stderr
+        self.assertIn("data/a.bin: token 170, at byte 340, is 500, which is outside the vocabulary", message)
+        self.write("data/a.idx", index_of([50, 50, 49, 50], [0, 100, 200, 300]))
+        self.assertIn("data/a.idx: sequence 2 has 49 tokens", self.learn("run", ranks=2, status=2).stderr)
+        self.write("data/a.bin", bare(draw(190)))
+        self.assertIn("data/a.bin is cut short, at byte 380", self.learn("run", status=2).stderr)
+
+    def test_a_token_far_into_a_corpus_is_checked_when_it_is_read(self):
+        length = (1 << 24) + 2
+        with self.write("data/train.bin", b"").open("wb") as file:
+            file.seek(2 * length)
+            file.write(bare([500] * length))
+        self.write("data/val.bin", bare(draw(9)))
+        done = self.learn("run", "model.vocab_size=101", "train.max_steps=20", ranks=2, status=2)
+        self.assertRegex(done.stderr, r"data/train.bin: token \d{8}, at byte \d{8}, is 500")
+
+    def test_a_corpus_ten_times_as_large_starts_in_the_same_memory(self):
+        self.write("data/val.bin", bare(draw(9)))
+        resident = []
+        for gibibytes in (1, 10):
+            os.truncate(self.write("data/train.bin", bare(draw(100))), gibibytes << 30)
+            done = self.learn(gibibytes, "model.vocab_size=101")
+            self.assertIn(f"{gibibytes << 29:,} training", done.stdout)
+            ranks = json.loads((self.folder / f"{gibibytes}/ranks.json").read_text())["ranks"]
+            resident.append(ranks[0]["resident_bytes"])
+        self.assertLess(abs(resident[1] - resident[0]), 4 << 20)
+
+    def test_generated_tokens_are_learned(self):
+        self.learn("run", "data.source=generated", "train={batch_size: 32, max_steps: 150}", "optimizer.lr=0.02")
+        self.assertGreater(read_metrics(self.folder / "run", "eval")[-1]["accuracy"], 0.8)
+
+    def test_text_needs_a_model_of_bytes(self):
+        self.write("data/a.txt", "To be, or not to be. " * 20)
+        self.learn("bytes")
+        self.learn("again", "model.init_from=bytes")
+        self.write("bytes/model/tokenizer.json", json.dumps({"model": {"vocab": {"To": 0}}}))
+        self.assertIn("has a tokenizer of its own", self.learn("other", "model.init_from=bytes", status=2).stderr)
+
+    @needs("transformers")
+    def test_the_exported_tokenizer_gives_bytes(self):
+        from transformers import AutoTokenizer
+
+        text = "".join(map(chr, range(0x800))) + " don 't , 语言 🙂\r\n"
+        self.write("data/a.txt", "Text: " + text)
+        self.learn("run")
+        tokenizer = AutoTokenizer.from_pretrained(self.folder / "run/model")
+        self.assertEqual(tokenizer.encode(text), list(text.encode()))
+        self.assertEqual(tokenizer.decode(list(text.encode())), text)
+
+
+@needs("tokenizers")
+class Tokenizing(TokenCase):
+    def setUp(self):
+        super().setUp()
+        self.save_tokenizer(0)
+
+    def save_tokenizer(self, unused):
+        """Its tokens are <s>, </s>, ?, to and be, after this many others. It puts <s> before a text."""
+        from tokenizers import Tokenizer, models, pre_tokenizers, processors
+
+        words = [*(f"unused{i}" for i in range(unused)), "<s>", "</s>", "?", "to", "be"]
+        tokenizer = Tokenizer(models.WordLevel({word: i for i, word in enumerate(words)}, "?"))
+        tokenizer.pre_tokenizer = pre_tokenizers.Whitespace()
+        tokenizer.post_processor = processors.TemplateProcessing("<s> $A", special_tokens=[("<s>", unused)])
+        tokenizer.enable_truncation(4)
+        self.write("words/tokenizer.json", tokenizer.to_str())
+        self.write("words/tokenizer_config.json", json.dumps({"eos_token": {"content": "</s>"}}))
+
+    def tokenize(self, *words, status=0):
+        script = [sys.executable, ROOT / "scripts/tokenize_text.py", "--tokenizer", "words", "--output", "data/a"]
+        done = subprocess.run([*script, *words], cwd=self.folder, capture_output=True, text=True, check=False)
+        self.assertEqual(done.returncode, status, done.stderr)
+        return done.stdout + done.stderr
+
+    def test_documents_become_megatrons_files(self):
+        self.write("a.jsonl", '\ufeff{"text": "to be"}\r\n\r\n{"text": ""}\n{"id": 1, "text": "be"}')
+        self.write("b.txt.gz", gzip.compress(b"to be or\nto"))
+        self.assertEqual(self.tokenize("a.jsonl", "b.txt.gz"), "data/a.bin has 13 tokens in 3 documents\n")
+        self.assertEqual((self.folder / "data/a.bin").read_bytes(), bare([0, 3, 4, 1, 0, 4, 1, 0, 3, 4, 2, 3, 1]))
+        self.assertEqual((self.folder / "data/a.idx").read_bytes(), index_of([4, 3, 6], [0, 8, 14]))
+
+    def test_a_long_text_with_wide_tokens_trains_and_its_tokenizer_is_exported(self):
+        self.save_tokenizer(65532)
+        self.write("a.txt", "to be " * 30_000)
+        self.assertIn("in 1 document\n", self.tokenize("a.txt", "--no-eos"))
+        expected = struct.pack("<60001i", 65532, *[65535, 65536] * 30_000)
+        self.assertTrue((self.folder / "data/a.bin").read_bytes() == expected)
+        self.learn("run", "data.val_fraction=0.001")
+        self.assertEqual(json.loads((self.folder / "run/model/config.json").read_text())["vocab_size"], 65537)
+        for path in (self.folder / "words").iterdir():
+            self.assertEqual((self.folder / "run/model" / path.name).read_bytes(), path.read_bytes())
+
+    def test_refusals_leave_the_earlier_files(self):
+        self.write("a.txt", "to be")
+        self.tokenize("a.txt")
+        before = {path: path.read_bytes() for path in (self.folder / "data").iterdir()}
+        for name, content, words, message in [
+            ("b.jsonl", '{"text": "to"}\n{"text": ', [], "b.jsonl:2: this is not one line of JSON"),
+            ("b.jsonl", '{"text": "\\ud83d"}', [], "b.jsonl:1: this is not one line of JSON"),
+            ("b.jsonl", '{"content": "to"}', [], 'b.jsonl:1: this is not an object with a string in "text"'),
+            ("b.txt", "to be".encode("utf-16"), [], "so name its --encoding"),
+            ("b.txt", "to be".encode("utf-16-le"), [], "so name its --encoding"),
+            ("b.txt.gz", gzip.compress(b"to be")[:-9], [], "b.txt.gz: Compressed file ended"),
+            ("b.txt", "", [], "b.txt: there is no text"),
+            ("b.csv", "to", [], "b.csv: an input's name ends in .txt or .jsonl"),
+            ("b.txt", "to", ["--eos", "END"], "the tokenizer has no token END"),
+            ("b.txt", "to", ["--output", "data"], "--output is a folder"),
+        ]:
+            self.write(name, content)
+            self.assertIn(message, self.tokenize(name, *words, status=2))
+        self.save_tokenizer(1)
+        self.assertIn("data/tokenizer.json: this is another tokenizer", self.tokenize("a.txt", status=2))
+        self.assertEqual({path: path.read_bytes() for path in (self.folder / "data").iterdir()}, before)

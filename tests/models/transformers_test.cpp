@@ -1,0 +1,149 @@
+// One rank against transformers, whose results make_fixtures.py has recorded.
+#include <cmath>
+#include <nlohmann/json.hpp>
+
+#include "lib/checkpoint/hub_weights.hpp"
+#include "lib/engine/launch.hpp"
+#include "tests/support/catch.hpp"
+#include "tests/support/jobs.hpp"
+
+namespace vit::test {
+namespace {
+
+constexpr double kTolerance = 256 * 0x1p-24;  // in roundings of f32
+
+// Each element must be near its own, measured against the largest. A NaN is near nothing.
+template <class Value>
+Index mismatches(const std::vector<Value>& got, const std::vector<Value>& wanted) {
+  REQUIRE(got.size() == wanted.size());
+  double largest = 0;
+  for (const double value : wanted) largest = std::max(largest, std::abs(value));
+  REQUIRE(largest > 1e-4);
+  Index count = 0;
+  for (std::size_t i = 0; i < got.size(); ++i) count += std::abs(got[i] - wanted[i]) <= kTolerance * largest ? 0 : 1;
+  return count;
+}
+
+// What step.json holds.
+struct RecordedStep {
+  explicit RecordedStep(const std::string& folder) {
+    const nlohmann::json json = nlohmann::json::parse(read_text(folder + "/step.json", 1 << 20));
+    loss = json.at("loss");
+    json.at("logits").get_to(logits);
+    batch.size = json.at("samples");
+    batch.inputs = json.value("pixels", std::vector<std::uint8_t>{});
+    const std::vector<int> labels = json.at("labels");
+    for (int row = 0; row < std::ssize(labels); ++row)
+      batch.samples.push_back(
+          {.label = labels[row], .input = json.contains("tokens") ? json["tokens"][row].get<int>() : row});
+  }
+
+  std::string words() const {
+    std::string samples = " train.batch_size=" + std::to_string(batch.size);
+    if (!batch.inputs.empty()) return samples;
+    return samples + " data.sequence_length=" + std::to_string(std::ssize(batch.samples) / batch.size);
+  }
+
+  Batch batch;
+  double loss = 0;
+  std::vector<float> logits;  // a row for each of `batch.samples`
+};
+
+// A fixture's model, loaded as `model.init_from` is.
+struct Fixture {
+  explicit Fixture(const std::string& name)
+      : folder(VIT_SOURCE_DIR "/tests/models/fixtures/" + name),
+        recorded(folder),
+        job([&] {
+          // The folder's path may have spaces, so it cannot be one of `config_of`'s words.
+          Job made = make_job(config_of("data.source=generated" + recorded.words(), {"model.init_from=" + folder}), 1);
+          open_data(made, world());
+          return made;
+        }()),
+        launch(job, world(), {}) {}
+
+  std::string folder;
+  RecordedStep recorded;
+  Job job;
+  Launch launch;
+};
+
+class OneBatch final : public BatchSource {
+ public:
+  explicit OneBatch(Batch batch) : batch_(std::move(batch)) {}
+
+  Index batches_per_epoch() const override { return 1; }
+  Index targets() const override { return std::ssize(batch_.samples); }
+  bool may_find_damage() const override { return false; }
+  void read(Index /*number*/, const Needs& /*needs*/, Batch& batch) override { batch = batch_; }
+
+ private:
+  Batch batch_;
+};
+
+Loader loader_of(Worker& worker, const Batch& batch) {
+  return worker.loader(std::make_unique<OneBatch>(batch), Use::evaluation);
+}
+
+TEST_CASE("the loss and every raw gradient are those of transformers", "[models]") {
+  for (const std::string name : {"vit", "gpt2", "llama", "llama_tied"}) {
+    INFO(name);
+    Fixture fixture(name);
+    const HubWeights gradients(fixture.folder + "/gradients", "");
+    gradients.expect(hub_tensors(fixture.job.parameters()), [](const std::string& /*tensor*/) { return false; });
+
+    Worker& worker = fixture.launch.worker();
+    const Parameters& parameters = worker.context().parameters;
+    std::vector<std::vector<float>> grads;
+    const Totals totals = worker.step(fixture.recorded.batch, 1, 0, [&] {
+      for (const Parameter& parameter : parameters.all()) grads.push_back(parameters.download(parameter.grad));
+    });
+    CHECK(std::abs(totals.loss / totals.targets / fixture.recorded.loss - 1) <= kTolerance);
+    REQUIRE(grads.size() == parameters.all().size());
+    for (std::size_t i = 0; i < grads.size(); ++i) {
+      INFO(parameters.all()[i].spec.name);
+      CHECK(mismatches(grads[i], gradients.read(parameters.all()[i])) == 0);
+    }
+  }
+}
+
+TEST_CASE("a ViT's logits are those of transformers", "[models]") {
+  Fixture fixture("vit");
+  Worker& worker = fixture.launch.worker();
+  Loader loader = loader_of(worker, fixture.recorded.batch);
+  std::vector<float> logits;
+  worker.evaluate(loader, [&](const Batch& /*batch*/, const std::vector<float>& all) {
+    logits = all;
+    return true;
+  });
+  CHECK(mismatches(logits, fixture.recorded.logits) == 0);
+}
+
+// A language model's logits never leave its head. With one row labelled, the loss shows that label's log-probability.
+TEST_CASE("a language model's log-probabilities are those of transformers", "[models]") {
+  for (const std::string name : {"gpt2", "llama", "llama_tied"}) {
+    INFO(name);
+    Fixture fixture(name);
+    Worker& worker = fixture.launch.worker();
+    const Index vocabulary = fixture.job.config.model.vocab_size.value();
+    Batch batch = fixture.recorded.batch;
+    std::vector<double> got;
+    std::vector<double> wanted;
+    for (Index row = 0; row < std::ssize(batch.samples); ++row) {
+      const auto logits = std::span(fixture.recorded.logits).subspan(row * vocabulary, vocabulary);
+      double sum = 0;
+      for (const double logit : logits) sum += std::exp(logit);
+      for (Sample& sample : batch.samples) sample.label = kNoLabel;
+      for (int label = 0; label < vocabulary; ++label) {
+        batch.samples[row].label = label;
+        Loader loader = loader_of(worker, batch);
+        got.push_back(-worker.evaluate(loader).loss);
+        wanted.push_back(logits[label] - std::log(sum));
+      }
+    }
+    CHECK(mismatches(got, wanted) == 0);
+  }
+}
+
+}  // namespace
+}  // namespace vit::test
