@@ -209,7 +209,7 @@ Json rank_json(const Job& job, const Place& place, const std::vector<Range>& blo
 
 void describe_as_table(const Job& job, std::optional<int> ranks_per_host, std::ostream& out) {
   const std::vector<Footprint> stages = dry_run_stages(job);
-  out << summarise(job, stages) << '\n';
+  out << summarise(job, stages, Detail::full) << '\n';
   out << "\nThe first rank of each stage, which has its largest shards\n" << stage_table(job, stages).text();
   if (job.pipeline.stages > 1) out << schedule_text(job);
   if (ranks_per_host) out << hosts_text(job, *ranks_per_host);

@@ -3,6 +3,7 @@
 #   mpirun -np 2 build/vit_train --config configs/recipes/llama_continue.yaml
 
 model:
+  type: llama
   init_from: models/SmolLM2-135M
 
 parallel:

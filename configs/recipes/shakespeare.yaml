@@ -3,6 +3,7 @@
 
 model:
   type: llama
+  vocab_size: 256  # one token for each byte
   hidden_size: 128
   num_hidden_layers: 4
   num_attention_heads: 4

@@ -18,7 +18,8 @@ Index threads_in_quota(const World& world, const std::optional<CpuQuota>& own) {
   const auto host = world.gather_on_host({own ? own->millicpus : 0, own ? own->group : 0});
   Index threads = CPU_SETSIZE;
   for (const auto& quota : host) {
-    if (quota[0] > 0) threads = std::min(threads, quota[0] / (1000 * std::ranges::count(host, quota)));
+    const Index sharers = std::max<Index>(1, std::ranges::count(host, quota));
+    if (quota[0] > 0) threads = std::min(threads, quota[0] / (1000 * sharers));
   }
   return std::max<Index>(1, threads);
 }

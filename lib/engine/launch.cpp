@@ -128,7 +128,7 @@ void Launch::introduce_inputs() {
 void Launch::introduce() {
   if (world_.rank() != 0) return;
   warn();
-  console_.say(summarise(job_, dry_run_stages(job_)));
+  console_.say(summarise(job_, dry_run_stages(job_), Detail::brief));
   introduce_inputs();
 }
 

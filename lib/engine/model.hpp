@@ -9,6 +9,9 @@
 
 namespace vit {
 
+// A run's start leaves out what seldom matters, and `describe` does not.
+enum class Detail : std::uint8_t { brief, full };
+
 // A family of models, such as the ViT. It has no state: a config gives the sizes. lib/models has the families.
 class Model {
  public:
@@ -42,7 +45,9 @@ class Model {
 
   // What the start-up summary adds to the sizes that all families have, and to the mesh. Each starts with a comma.
   virtual std::string size_note(const Config& config) const = 0;
-  virtual std::string layout_note(const Config& /*config*/, const Mesh& /*mesh*/) const { return ""; }
+  virtual std::string layout_note(const Config& /*config*/, const Mesh& /*mesh*/, Detail /*detail*/) const {
+    return "";
+  }
 
   // ---- Its Hugging Face folder. Each parameter says where it lies in the tensors.
 

@@ -24,7 +24,7 @@ std::vector<Footprint> dry_run_stages(const Job& job) {
   return stages;
 }
 
-std::string summarise(const Job& job, const std::vector<Footprint>& stages) {
+std::string summarise(const Job& job, const std::vector<Footprint>& stages, Detail detail) {
   const Config& config = job.config;
   const Mesh& mesh = job.mesh;
   std::string layout = counted(mesh.ranks(), "rank");
@@ -37,7 +37,7 @@ std::string summarise(const Job& job, const std::vector<Footprint>& stages) {
   if (job.pipeline.chunks > 1) layout += fmt::format(", {} chunks a stage", job.pipeline.chunks);
   if (mesh.size(Axis::sharding) > 1) layout += ", ZeRO stage " + config.show("parallel.sharding_stage");
   if (mesh.size(Axis::sep) > 1) layout += ", " + config.show("parallel.sep_mode");
-  layout += job.model->layout_note(config, mesh);
+  layout += job.model->layout_note(config, mesh, detail);
 
   const ModelConfig& model = config.model;
   const Footprint& most = *std::max_element(stages.begin(), stages.end(),

@@ -16,7 +16,7 @@ std::vector<Footprint> dry_run_stages(const Job& job);
 Index count_parameters(const Job& job);
 
 // The mesh, the model, the batch, and the memory of the fullest rank, a line each.
-std::string summarise(const Job& job, const std::vector<Footprint>& stages);
+std::string summarise(const Job& job, const std::vector<Footprint>& stages, Detail detail);
 
 // What to change, if tensor groups cross hosts.
 std::optional<std::string> placement_advice(const Job& job, const Hosts& hosts);

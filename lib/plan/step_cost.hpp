@@ -25,12 +25,12 @@ struct StepCost {
 };
 
 // Throws std::length_error if no machine could hold the step.
-StepCost step_cost(const Job& job, const Machine& machine);
+StepCost step_cost(const Job& unplaced, const Machine& machine);
 
 // `step_cost` looks only at each stage's first rank, which has the largest shards. This slower function looks at the
 // others too: it sets `sent`, and finds any rank whose buffers make it fuller. It subtracts its simulated operations
 // from `budget`, and once that is spent it looks only at those first ranks.
-StepCost over_all_ranks(StepCost cost, const Job& job, const Machine& machine, Index& budget);
+StepCost over_all_ranks(StepCost cost, const Job& unplaced, const Machine& machine, Index& budget);
 
 // Building a block takes the planner as long as this many operations on a SimulatedBackend.
 inline constexpr Index kBlockSetUp = 600;

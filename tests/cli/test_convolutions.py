@@ -57,6 +57,12 @@ class Strategies(Case):
         self.assertEqual(chosen("parallel={tp_mode: 2d, tp_size: 4}"), "S0S1 = S0R x RS1")
         self.assertEqual(chosen("parallel={tp_size: 2, conv_strategy: rs1=rrxrs1}"), "RS1 = RR x RS1")
 
+    def test_a_run_names_the_strategy_only_if_it_was_chosen_or_there_is_a_stem(self):
+        settings = {"seed=1": False, "parallel.conv_strategy=rs1=rrxrs1": True, "model.stem_channels=[3]": True}
+        for setting, shown in settings.items():
+            done = self.train("run", "parallel.tp_size=2", setting, words=["--overwrite"], ranks=2)
+            self.assertEqual("convolutions" in done.stdout, shown, setting)
+
 
 class Stem(Case):
     def test_its_export_says_what_it_is_and_loads(self):

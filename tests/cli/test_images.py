@@ -4,6 +4,7 @@ import gzip
 import json
 import os
 import random
+import re
 import shutil
 import struct
 import zlib
@@ -172,5 +173,7 @@ class ReadyConfigs(Case):
         self.assertTrue(recipes)
         for path in recipes:
             with self.subTest(path.name):
-                done = self.vit_train("describe", "--ranks", 1, "--config", path, settings=["model.init_from=null"])
+                ranks = re.search(r"mpirun -np (\d+)", path.read_text())
+                words = ["describe", "--ranks", ranks[1] if ranks else 1, "--config", path]
+                done = self.vit_train(*words, settings=["model.init_from=null"])
                 self.assertNotIn("warning", done.stdout + done.stderr)

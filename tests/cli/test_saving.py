@@ -178,7 +178,7 @@ class Overwriting(Case):
         self.assertEqual([line["lr"] for line in read_metrics(self.folder / "run", "step")], [0.001] * 2)
 
     def test_overwrite_removes_the_run_and_nothing_else(self):
-        self.train("wanted", "seed=1")
+        self.train("wanted", "seed=1", ranks=1)  # on as many threads, so that the bits agree
         self.train("run", "train.max_steps=4")
         notes = [self.folder / "run/notes.txt", self.folder / "run/model/README.md"]
         for path in notes:

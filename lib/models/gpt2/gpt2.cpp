@@ -66,7 +66,7 @@ class Gpt2 final : public CausalLm {
     fill_in(config, {found.settings.back()});
   }
 
- private:
+ protected:
   TokenEmbeddingSpec embedding(const Config& config) const override {
     return {.stream = stream(config),
             .table = table(config, "transformer.wte.weight"),
@@ -130,7 +130,7 @@ class Gpt2 final : public CausalLm {
 
 }  // namespace
 
-const Model& gpt2_model() {
+const Model& gpt2_model() {  // NOLINT(misc-use-internal-linkage): the registry declares it
   static const Gpt2 model;
   return model;
 }

@@ -134,7 +134,7 @@ class Llama final : public CausalLm {
     follow(config, found, json);
   }
 
- private:
+ protected:
   TokenEmbeddingSpec embedding(const Config& config) const override {
     if (config.model.vocab_size) {  // which the data may have set since `complete`
       require_at_most(config, options_of(config).pad_token_id.value_or(0) + 1, "model.pad_token_id",
@@ -210,7 +210,7 @@ class Llama final : public CausalLm {
 
 }  // namespace
 
-const Model& llama_model() {
+const Model& llama_model() {  // NOLINT(misc-use-internal-linkage): the registry declares it
   static const Llama model;
   return model;
 }

@@ -99,8 +99,8 @@ class Vit final : public Model {
            (has_convolutions(config) ? ", stem " + config.show("model.stem_channels") : "");
   }
 
-  std::string layout_note(const Config& config, const Mesh& mesh) const override {
-    const bool matters = has_convolutions(config) || config.parallel.conv_strategy != "auto";
+  std::string layout_note(const Config& config, const Mesh& mesh, Detail detail) const override {
+    const bool matters = detail == Detail::full || has_convolutions(config) || config.parallel.conv_strategy != "auto";
     return matters && mesh.size(tensor_axes()) > 1 ? ", convolutions " + chosen_conv_strategy(config, mesh).name : "";
   }
 
@@ -129,7 +129,7 @@ class Vit final : public Model {
 
 }  // namespace
 
-const Model& vit_model() {
+const Model& vit_model() {  // NOLINT(misc-use-internal-linkage): the registry declares it
   static const Vit model;
   return model;
 }
