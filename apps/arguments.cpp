@@ -115,11 +115,13 @@ Arguments parse_arguments(int argc, const char* const* argv) {
   all_models();  // whose keys `keys` and the advice on a stray word know
   Arguments arguments;
   CLI::App app(
-      "Trains a ViT, GPT-2 or Llama with 1D, 2D, 2.5D or 3D tensor parallelism, on the ranks that mpirun starts.",
+      "Trains a ViT, DINOv2, GPT-2 or Llama with 1D, 2D, 2.5D or 3D tensor parallelism, on the ranks that mpirun "
+      "starts.",
       "vit_train");
   app.set_version_flag("--version", "vit_train " VIT_VERSION);
-  std::array commands{train_command(),     describe_command(), eval_command(),    predict_command(), verify_command(),
-                      plan_conv_command(), plan_command(),     measure_command(), report_command(),  keys_command()};
+  std::array commands{train_command(),   describe_command(), eval_command(),      predict_command(),
+                      export_command(),  verify_command(),   plan_conv_command(), plan_command(),
+                      measure_command(), report_command(),   keys_command()};
   declare(*commands.front(), app, arguments.config);  // training needs no command's name
   for (const auto& command : commands)
     declare(*command, *app.add_subcommand(command->about().name, command->about().summary), arguments.config);

@@ -63,6 +63,7 @@ std::unique_ptr<Command> train_command();
 std::unique_ptr<Command> describe_command();
 std::unique_ptr<Command> eval_command();
 std::unique_ptr<Command> predict_command();
+std::unique_ptr<Command> export_command();
 std::unique_ptr<Command> verify_command();
 std::unique_ptr<Command> plan_conv_command();
 std::unique_ptr<Command> plan_command();

@@ -6,7 +6,6 @@
 
 #include "lib/base/text.hpp"
 #include "lib/comm/watchdog.hpp"
-#include "lib/models/load_config.hpp"
 #include "lib/models/registry.hpp"
 #include "lib/plan/plan.hpp"
 
@@ -33,8 +32,8 @@ Config read_sized_config(const ConfigArguments& arguments, const World& world) {
 }
 
 Config read_trained_config(const ConfigArguments& arguments, const std::optional<std::string>& folder,
-                           const World& world) {
-  return read_together(world, [&] { return load_trained_config(arguments.file, arguments.overrides, folder); });
+                           const World& world, RunData use) {
+  return read_together(world, [&] { return load_trained_config(arguments.file, arguments.overrides, folder, use); });
 }
 
 Job agree_on_job(Config config, std::optional<int> ranks, const World& world, Use use) {
@@ -54,7 +53,7 @@ void print_warnings(const Config& config) {
 
 void ModelArguments::declare(Options& options) {
   options.path("--model", "FOLDER", folder,
-               "A run's or a model's folder; by default output.dir, or else model.init_from");
+               "A run's, a model's or a checkpoint's folder; by default output.dir, or else model.init_from");
   options.flag("--json", json, "Print JSON instead of text");
 }
 

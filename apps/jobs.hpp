@@ -3,6 +3,7 @@
 
 #include "apps/command.hpp"
 #include "lib/engine/job.hpp"
+#include "lib/models/load_config.hpp"
 
 namespace vit {
 
@@ -13,7 +14,7 @@ Config read_sized_config(const ConfigArguments& arguments, const World& world);
 
 // For a command that uses a trained model, which `folder` may name.
 Config read_trained_config(const ConfigArguments& arguments, const std::optional<std::string>& folder,
-                           const World& world);
+                           const World& world, RunData use = RunData::used);
 
 // It settles `tp_mode: auto`. The data is not opened.
 Job agree_on_job(Config config, std::optional<int> ranks, const World& world, Use use = Use::training);

@@ -21,6 +21,11 @@ VIT_PORTABLE inline float path_factor(const Copy& op, Index row) {
   return static_cast<int>(word >> 16 * (place % 2) & 0xFFFFU) < path.threshold() ? 0 : 1 / (1 - path.probability);
 }
 
+VIT_PORTABLE inline float factor_of(const Multiply& op) {
+  return op.norm == nullptr ? op.factor
+                            : op.factor / std::max(std::sqrt(static_cast<float>(op.norm->grad_squares)), 1e-7F);
+}
+
 struct Moments {
   float count = 0;
   float mean = 0;
@@ -97,8 +102,11 @@ VIT_PORTABLE inline float gradient_factor(const Update& op) {
   const double unscale = 1.0 / op.state->loss_scale;
   const double norm = std::sqrt(op.totals->grad_squares) * unscale;
   if (!std::isfinite(norm)) return std::numeric_limits<float>::quiet_NaN();
+  if (!op.is_gradient) return 1;
   return static_cast<float>(unscale * (op.max_norm > 0 ? std::min(1.0, op.max_norm / (norm + 1e-6)) : 1.0));
 }
+
+VIT_PORTABLE inline float lr_of(const Update& op) { return op.state->lr * op.lr_factor; }
 
 // How far the EMA moves towards the new weight. As in Adam, the division makes up for starting from zero.
 VIT_PORTABLE inline float ema_rate(const Update& op) {
@@ -116,13 +124,13 @@ struct AdamRates {
 };
 
 VIT_PORTABLE inline AdamRates rates_of(const AdamW& op) {
-  const StepState& state = *op.update.state;
-  const auto step = static_cast<double>(state.step);
-  return {.step_size = static_cast<float>(state.lr / (1 - std::pow(op.beta1, step))),
+  const float lr = lr_of(op.update);
+  const auto step = static_cast<double>(op.update.state->step);
+  return {.step_size = static_cast<float>(lr / (1 - std::pow(op.beta1, step))),
           .unbias = static_cast<float>(1 / std::sqrt(1 - std::pow(op.beta2, step))),
           .mean = static_cast<float>(1 - op.beta1),
           .square = static_cast<float>(1 - op.beta2),
-          .decay = state.lr * op.update.weight_decay};
+          .decay = lr * op.update.weight_decay};
 }
 
 // The column of a table with `tokens` columns that a row reads, or kNoColumn if another rank holds its token.

@@ -40,6 +40,7 @@ struct Sample {
   std::int32_t flip = 0;
   std::int32_t other_label = 0;  // of the image that mixup or CutMix has mixed in
   float other_share = 0;         // that label's share of the target
+  float weight = 1;              // multiplies the row's loss
 };
 
 // Element i of the global tensor is dropped when its 16-bit draw is below `threshold()`. That draw is half i % 2,
@@ -94,6 +95,16 @@ struct Copy {
   Dropout drop_path;    // a further one on `from`, whose elements are whole samples
 
   Copy reading(const Tensor& source) const { return {source, to, plus, dropout, offset, drop_path}; }
+};
+
+// to = factor x a x b, element by element. Either input may be `to` itself.
+struct Multiply {
+  Tensor a;
+  Tensor b;  // optional
+  Tensor to;
+  float factor = 1;
+  const Totals* norm =
+      nullptr;  // optional: also divides by the root of its `grad_squares`, or by 1e-7 if that is larger
 };
 
 // Crops, flips and normalises images, and cuts them into patches. Patches are numbered row by row,
@@ -401,7 +412,7 @@ struct SumSquares {
   Totals* totals;
 };
 
-// Both optimizers unscale the gradient, clip it by the norm in `totals`, and leave it zero for the next step.
+// The optimizers unscale the gradient, clip it by the norm in `totals`, and leave it zero for the next step.
 // If that norm is not finite, they change nothing else.
 struct Update {
   Tensor weight;   // f32
@@ -413,6 +424,8 @@ struct Update {
   const Totals* totals;
   Tensor ema;  // optional, f32: the weight's exponential moving average
   float ema_decay = 0;
+  float lr_factor = 1;      // multiplies the step's learning rate
+  bool is_gradient = true;  // false if `grad` holds a finished direction, which is neither unscaled nor clipped
 };
 
 struct AdamW {
@@ -430,9 +443,17 @@ struct Sgd {
   float momentum;
 };
 
-using Op = std::variant<Upload, Download, Zero, Copy, ExtractPatches, Lookup, LookupBackward, MatMul, WeightsChanged,
-                        ColumnSum, Convolve, ReluPool, ReluPoolBackward, Gelu, GeluBackward, SwiGlu, SwiGluBackward,
-                        RowMoments, LayerNorm, LayerNormSums, LayerNormBackward, Rope, Attention, MergeAttention,
-                        AttentionBackward, SummariseLogits, CrossEntropy, SumSquares, AdamW, Sgd>;
+// Muon's first part, which changes no weight: mean = m mean + (1 - m) grad, and then grad = m mean + (1 - m) grad.
+struct Nesterov {
+  Update update;
+  Tensor mean;  // f32
+  float momentum;
+};
+
+using Op =
+    std::variant<Upload, Download, Zero, Copy, Multiply, ExtractPatches, Lookup, LookupBackward, MatMul, WeightsChanged,
+                 ColumnSum, Convolve, ReluPool, ReluPoolBackward, Gelu, GeluBackward, SwiGlu, SwiGluBackward,
+                 RowMoments, LayerNorm, LayerNormSums, LayerNormBackward, Rope, Attention, MergeAttention,
+                 AttentionBackward, SummariseLogits, CrossEntropy, SumSquares, AdamW, Sgd, Nesterov>;
 
 }  // namespace vit

@@ -45,6 +45,7 @@ enum class Purpose : std::uint8_t {
   rand_augment,
   erase,
   mix,
+  resized_crop,
 };
 
 // Random numbers as a function of position. With no state to advance, the layout cannot change a draw.

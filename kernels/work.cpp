@@ -48,6 +48,8 @@ Work work(const CrossEntropy& op) { return {"cross-entropy", 0, bytes(op.logits,
 Work work(const SumSquares& op) { return {"gradient norm", 0, bytes(op.grad)}; }
 Work work(const AdamW& op) { return {"AdamW", 0, bytes_of(op.update) + 2 * bytes(op.mean, op.square)}; }
 Work work(const Sgd& op) { return {"SGD", 0, bytes_of(op.update) + 2 * bytes(op.velocity)}; }
+Work work(const Nesterov& op) { return {"Muon's momentum", 0, 2 * bytes(op.update.grad, op.mean)}; }
+Work work(const Multiply& op) { return {"multiply", 0, bytes(op.a, op.to) + (op.b.stride == 0 ? 0 : bytes(op.b))}; }
 
 Work work(const Copy& op) {
   return {op.dropout.active() || op.drop_path.active() ? "dropout" : "copy", 0, bytes(op.from, op.to, op.plus)};

@@ -23,6 +23,11 @@ dependencies:
   - zlib
   - libjpeg-turbo
   - libpng
+  - giflib
+  - libtiff
+  - libwebp-base
+  - leptonica
+  - libutf8proc
   - xxhash
   - catch2
   - python>=3.10

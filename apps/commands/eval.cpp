@@ -30,7 +30,7 @@ class EvalCommand final : public Command {
     World::guard([&] { totals = evaluate(job, world, launch.worker(), loader, *scorer); });
     require_finite_logits(totals, job.config);
 
-    const EvalRecord record(job.task(), totals);
+    const EvalRecord record(job.task(), totals, *scorer);
     nlohmann::ordered_json json{{"model", job.config.model.init_from.value_or("")}};
     record.add_fields(json);
     scorer->add_fields(json);

@@ -1,117 +1,128 @@
 #include <fmt/format.h>
-#include <cmath>
+
+#include <filesystem>
 #include <nlohmann/json.hpp>
-#include <numeric>
 
 #include "apps/jobs.hpp"
-#include "lib/base/json.hpp"
-#include "lib/base/text.hpp"
+#include "apps/predictions.hpp"
+#include "lib/base/file.hpp"
+#include "lib/base/units.hpp"
+#include "lib/data/images/folder_tree.hpp"
 #include "lib/data/images/image_files.hpp"
 #include "lib/data/images/task.hpp"
 #include "lib/engine/evaluation.hpp"
 #include "lib/engine/launch.hpp"
+#include "lib/models/registry.hpp"
+#include "lib/models/vision/pretrained.hpp"
 
 namespace vit {
 namespace {
 
-using Json = nlohmann::ordered_json;
+namespace fs = std::filesystem;
 
-struct Guess {
-  Index label;
-  double probability;
-};
-
-// Of equal logits the first label wins, as it does in the loss.
-std::vector<Guess> best_guesses(std::span<const float> logits, Index count) {
-  std::vector<Index> labels(logits.size());
-  std::iota(labels.begin(), labels.end(), 0);
-  count = std::min(count, std::ssize(labels));
-  std::partial_sort(labels.begin(), labels.begin() + count, labels.end(),
-                    [&](Index a, Index b) { return std::pair(-logits[a], a) < std::pair(-logits[b], b); });
-  const double most = logits[labels[0]];
-  double sum = 0;
-  for (const float logit : logits) sum += std::exp(logit - most);
-  std::vector<Guess> guesses(count);
-  for (Index i = 0; i < count; ++i) guesses[i] = {labels[i], std::exp(logits[labels[i]] - most) / sum};
-  return guesses;
+// A folder stands for the images in it, at any depth. Rank 0 lists it.
+std::vector<std::string> list_files(const std::vector<std::string>& paths, Config& config, const World& world) {
+  std::string bytes;  // as CBOR, since a file's name need not be UTF-8
+  world.together([&] {
+    if (world.rank() != 0) return;
+    std::vector<std::string> files;
+    LeftOut left_out;
+    for (const std::string& path : paths) {
+      std::error_code unreadable;
+      if (!fs::is_directory(path, unreadable)) {
+        files.push_back(path);
+        continue;
+      }
+      const std::vector<std::string> images = read_folder_tree(path, config.data.folder_version, left_out).all_images();
+      if (images.empty()) throw InputError(path + ": there is no image in this folder");
+      for (const std::string& image : images) files.push_back(fs::path(path) / image);
+    }
+    std::ranges::move(left_out.warnings(), std::back_inserter(config.warnings));
+    nlohmann::json::to_cbor(files, bytes);
+  });
+  world.broadcast(bytes);
+  return nlohmann::json::from_cbor(bytes).get<std::vector<std::string>>();
 }
 
-std::string guesses_as_text(const std::string& file, const std::vector<Guess>& guesses,
-                            const std::vector<std::string>& names) {
-  std::string text = printable(file) + "\n";
-  for (const auto& [label, probability] : guesses)
-    text += fmt::format("  {:6.2f}%  {}\n", 100 * probability, printable(names[label]));
-  return text;
+// Before any work, and so that a slip such as `--csv a.jpg b.jpg` costs no picture.
+void require_writable(const char* flag, const std::optional<std::string>& path, const char* ending) {
+  if (!path) return;
+  if (!fs::is_directory(fs::absolute(*path).parent_path()))
+    throw InputError(fmt::format("{} is {}, whose folder does not exist", flag, *path));
+  if (fs::exists(*path) && (fs::path(*path).extension() != ending || !fs::is_regular_file(*path)))
+    throw InputError(
+        fmt::format("{} is {}, which exists and is not a {} file, so it is not replaced", flag, *path, ending));
 }
-
-std::string guesses_as_json(const std::string& file, const std::vector<Guess>& guesses,
-                            const std::vector<std::string>& names, std::span<const float> logits) {
-  Json json{{"image", file}, {"label", names[guesses[0].label]}, {"index", guesses[0].label}};
-  for (const auto& [label, probability] : guesses)
-    json["top"].push_back({{"label", names[label]}, {"index", label}, {"score", probability}});
-  json["logits"] = std::vector(logits.begin(), logits.end());
-  return json_line(json);
-}
-
-class GuessList final : public Scorer {
- public:
-  GuessList(const std::vector<std::string>& files, std::vector<std::string> names, Index top, bool json)
-      : files_(files), names_(std::move(names)), top_(top), json_(json) {}
-
-  void add(Index image, std::span<const float> logits) override {
-    const std::vector<Guess> guesses = best_guesses(logits, top_);
-    if (json_ && image > 0) text_ += ",\n";
-    text_ += json_ ? guesses_as_json(files_[image], guesses, names_, logits)
-                   : guesses_as_text(files_[image], guesses, names_);
-  }
-
-  const std::string& text() const { return text_; }
-
- private:
-  const std::vector<std::string>& files_;
-  std::vector<std::string> names_;
-  Index top_;
-  bool json_;
-  std::string text_;
-};
 
 class PredictCommand final : public Command {
  public:
   About about() const override {
-    return {.name = "predict", .summary = "Label JPEG and PNG images with a trained model", .uses_ranks = true};
+    return {.name = "predict", .summary = "Label images with a trained model", .uses_ranks = true};
   }
 
   void declare(Options& options) override {
     model_.declare(options);
-    options.files("IMAGE", files_, "The files");
+    options.files("IMAGE", paths_, "Files, and folders of them");
     options.count("--top", top_, "How many labels for each image; by default 5", kLargestCount);
+    options.path("--csv", "FILE", csv_, "Write the labels to this file, in place of printing them");
+    options.path("--embeddings", "FILE", embeddings_, "Write each image's vector to this .npy file");
   }
 
   int run(const ConfigArguments& arguments, const World& world) const override {
-    Config config = read_trained_config(arguments, model_.folder, world);
-    config.train.batch_size = std::min(config.train.batch_size, std::ssize(files_));
-    Job job = agree_on_job(config, world.size(), world, Use::evaluation);
-    if (&job.task() != &image_classification())
+    Config config = read_trained_config(arguments, model_.folder, world, RunData::unused);
+    if (&model_of(config).task() != &image_classification())
       throw InputError(config.quote("model.type") +
                        ", but predict labels images; transformers generates text from the model's folder");
-    job.data = image_data(unlabelled_images(files_, job.config, world));
+    const std::string model = config.model.init_from.value_or("");
+    std::vector<std::string> names = all_label_names(config);
+    world.together([&] {
+      if (world.rank() != 0) return;
+      require_writable("--csv", csv_, ".csv");
+      require_writable("--embeddings", embeddings_, ".npy");
+      if (!has_classifier(model)) names.clear();
+    });
+
+    std::vector<std::string> files = list_files(paths_, config, world);
+    const Index broken = leave_out_broken(files, config, world);
+    const bool may_skip = std::exchange(config.data.skip_broken_images, false);  // no other image may stand in for one
+    config.embeddings = embeddings_.has_value();
+    config.train.batch_size = std::min(config.train.batch_size, std::ssize(files));
+    Job job = agree_on_job(config, world.size(), world, Use::evaluation);
+    job.data = image_data(unlabelled_images(files, job.config, world));
     Launch launch(job, world, world.connector());
-    launch.check_data();
     launch.warn();
 
-    GuessList guesses(files_, all_label_names(config), top_.value_or(5), model_.json);
+    Predictions predictions(files, names, top_.value_or(5), config.sigmoid_scores, model_.json);
     Loader loader = launch.loader(Use::evaluation);
-    World::guard([&] { require_finite_logits(evaluate(job, world, launch.worker(), loader, guesses), config); });
-    answer(world, model_.json ? fmt::format("{{\"model\":{},\"predictions\":[\n{}\n]}}\n",
-                                            json_line(config.model.init_from.value_or("")), guesses.text())
-                              : guesses.text());
-    return 0;
+    World::guard([&] { require_finite_logits(evaluate(job, world, launch.worker(), loader, predictions), config); });
+    answer(world, [&](std::ostream& out) {
+      if (csv_) replace_text(*csv_, predictions.csv());
+      if (embeddings_) replace_text(*embeddings_, predictions.npy(config.model.hidden_size));
+      if (model_.json || !csv_) out << (model_.json ? predictions.json(model) : predictions.text());
+    });
+    if (broken == 0 || may_skip) return 0;
+    throw InputError(fmt::format("{} could not be read, and the other {} labelled", counted(broken, "file"),
+                                 files.size() == 1 ? "was" : "files were"));
   }
 
  private:
+  static Index leave_out_broken(std::vector<std::string>& files, Config& config, const World& world) {
+    const std::map<Index, std::string> faults = find_broken_images(files, config, world);
+    if (files.size() == 1 && !faults.empty()) throw InputError(faults.begin()->second);
+    std::vector<std::string> whole;
+    for (Index i = 0; i < std::ssize(files); ++i)
+      faults.contains(i) ? config.warnings.push_back(faults.at(i)) : whole.push_back(files[i]);
+    files = whole;
+    if (!files.empty()) return std::ssize(faults);
+    if (world.rank() == 0) print_warnings(config);
+    throw InputError("none of the files could be read");
+  }
+
   ModelArguments model_;
-  std::vector<std::string> files_;
+  std::vector<std::string> paths_;
   std::optional<int> top_;
+  std::optional<std::string> csv_;
+  std::optional<std::string> embeddings_;
 };
 
 }  // namespace

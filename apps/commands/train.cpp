@@ -1,6 +1,7 @@
 #include <csignal>
 
 #include "apps/jobs.hpp"
+#include "lib/engine/resume.hpp"
 #include "lib/engine/train.hpp"
 #include "lib/platform/launcher.hpp"
 #include "lib/platform/signals.hpp"
@@ -26,11 +27,13 @@ class TrainCommand final : public Command {
     std::signal(SIGPIPE, SIG_IGN);  // a run outlives the reader of its output
     Config config = read_config(arguments, world);
     config.profile = profile_;
+    // A requeued job has the same arguments, and must not remove its own work.
+    const bool overwrites = overwrite_ && !is_requeued();
+    if (!overwrites) follow_earlier_run(config, world);
     if (config.checkpoint.keep == 0) release_stop_signals();
     Job job = agree_on_job(config, world.size(), world);
     open_data(job, world);
-    // A requeued job has the same arguments, and must not remove its own work.
-    return train(job, world, overwrite_ && !is_requeued()) == Outcome::stopped ? 3 : 0;
+    return train(job, world, overwrites) == Outcome::stopped ? 3 : 0;
   }
 
  private:

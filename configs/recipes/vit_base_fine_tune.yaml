@@ -7,6 +7,7 @@ model:
 
 data:
   augment: [flip]
+  eval_split: val
 
 train:
   batch_size: 16
@@ -15,6 +16,8 @@ train:
 
 optimizer:
   lr: 1.0e-4
+  head_lr: 3.0e-3  # a new classifier starts from zero
+  layer_decay: 0.85
   weight_decay: 0.05
 
 schedule:

@@ -87,6 +87,7 @@ class CpuBackend final : public Backend {
     std::copy_n(op.from.data, op.from.bytes(), static_cast<std::byte*>(op.to));
   }
   static void execute(const Copy& op) { by_rows(copy, op, op.to); }
+  static void execute(const Multiply& op) { by_rows(multiply_elements, op, op.to); }
   static void execute(const ExtractPatches& op) { by_rows(extract_patches, op, op.patches); }
   static void execute(const Lookup& op) { by_strips(lookup, op, op.y); }
   static void execute(const LookupBackward& op) { by_strips(lookup_backward, op, op.dy); }
@@ -104,6 +105,7 @@ class CpuBackend final : public Backend {
   static void execute(const SummariseLogits& op) { by_rows(summarise_logits, op, op.logits); }
   static void execute(const AdamW& op) { by_elements(adamw, op); }
   static void execute(const Sgd& op) { by_elements(sgd, op); }
+  static void execute(const Nesterov& op) { by_elements(nesterov, op); }
   static void execute(const ReluPool& op) { by_samples(relu_pool, op, op.x); }
   static void execute(const ReluPoolBackward& op) { by_samples(relu_pool_backward, op, op.dx); }
   void execute(const WeightsChanged& /*op*/) { onednn_.forget_weights(); }

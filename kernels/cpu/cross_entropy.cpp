@@ -73,7 +73,7 @@ void gradient_of_row(const CrossEntropy& op, Index r) {
   };
   const std::array labels{with_logit(sample.label), with_logit(sample.other_label)};  // before d_logits overwrites them
   const float spread = spread_of(op);
-  const float weight = op.state->loss_weight;
+  const float weight = op.state->loss_weight * sample.weight;
   for_lanes(held.size(), [&, max = all.max, total = 1 + all.rest](auto d, Index i) HWY_ATTR {
     const auto probability = exp(d, hn::LoadU(d, logits + i) - hn::Set(d, max)) / hn::Set(d, total);
     d_logits.store(d, i, (probability - hn::Set(d, spread)) * hn::Set(d, weight));
@@ -81,7 +81,8 @@ void gradient_of_row(const CrossEntropy& op, Index r) {
   for (const auto& [label, logit] : labels) {
     const float share = share_of(sample, label);
     if (share == 0 || !held.contains(label)) continue;
-    d_logits.store(Single{}, label - held.begin, hn::Set(Single{}, gradient_at_share(op, all, logit, share)));
+    d_logits.store(Single{}, label - held.begin,
+                   hn::Set(Single{}, sample.weight * gradient_at_share(op, all, logit, share)));
   }
 }
 
@@ -95,7 +96,7 @@ void add_to_totals(const CrossEntropy& op) {
     if (label == kNoLabel) continue;
     const LogitSummary all = merge_summaries(op.summaries, r, op.logits.rows);
     op.totals->targets += 1;
-    op.totals->loss += loss_of(op, all);
+    op.totals->loss += op.samples[r].weight * loss_of(op, all);
     op.totals->correct += static_cast<Index>(all.best) == label ? 1 : 0;
   }
 }

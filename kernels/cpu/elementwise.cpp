@@ -25,6 +25,19 @@ void copy(const Copy& op, Range rows) {
   }
 }
 
+void multiply_elements(const Multiply& op, Range rows) {
+  const float factor = factor_of(op);
+  for (Index r = rows.begin; r < rows.end; ++r) {
+    const Row a(op.a, r);
+    const Row b(op.b, r);
+    const Row to(op.to, r);
+    for_lanes(op.to.cols, [&](auto d, Index i) HWY_ATTR {
+      const auto value = a.load(d, i) * hn::Set(d, factor);
+      to.store(d, i, b.given() ? value * b.load(d, i) : value);
+    });
+  }
+}
+
 void gelu_backward(const GeluBackward& op, Range rows) {
   for (Index r = rows.begin; r < rows.end; ++r) {
     const Row grad(op.grad, r);
@@ -163,6 +176,7 @@ namespace vit::cpu {
 
 HWY_EXPORT(simd_target);
 HWY_EXPORT(copy);
+HWY_EXPORT(multiply_elements);
 HWY_EXPORT(gelu_backward);
 HWY_EXPORT(column_sum);
 HWY_EXPORT(gelu);
@@ -172,6 +186,7 @@ HWY_EXPORT(rope);
 
 const char* simd_target() { return HWY_DYNAMIC_DISPATCH(simd_target)(); }
 void copy(const Copy& op, Range rows) { HWY_DYNAMIC_DISPATCH(copy)(op, rows); }
+void multiply_elements(const Multiply& op, Range rows) { HWY_DYNAMIC_DISPATCH(multiply_elements)(op, rows); }
 void gelu_backward(const GeluBackward& op, Range rows) { HWY_DYNAMIC_DISPATCH(gelu_backward)(op, rows); }
 void column_sum(const Tensor& x, Range rows, float* sums) { HWY_DYNAMIC_DISPATCH(column_sum)(x, rows, sums); }
 void gelu(const Gelu& op, Range rows) { HWY_DYNAMIC_DISPATCH(gelu)(op, rows); }

@@ -9,6 +9,7 @@ namespace vit::cpu {
 const char* simd_target();
 
 void copy(const Copy& op, Range rows);
+void multiply_elements(const Multiply& op, Range rows);
 void gelu(const Gelu& op, Range rows);
 void gelu_backward(const GeluBackward& op, Range rows);
 void swiglu(const SwiGlu& op, Range rows);
@@ -40,5 +41,6 @@ void add_to_totals(const CrossEntropy& op);  // row by row, on one thread
 double sum_squares(const Tensor& vector, Range elements);
 void adamw(const AdamW& op, Range elements);
 void sgd(const Sgd& op, Range elements);
+void nesterov(const Nesterov& op, Range elements);
 
 }  // namespace vit::cpu

@@ -131,7 +131,7 @@ class BlockMultiplier {
   Prefetcher::Tensors needed_after(Index chunk, Index strip) const {
     const bool last_chunk = chunk + 1 == chunks_;
     const Tensor next_a = last_chunk ? a_of(next_, 0) : a_of(block_, chunk + 1);
-    Prefetcher::Tensors wanted{next_a.row_range(Range{0, next_a.rows}.share(strips_, strip))};
+    Prefetcher::Tensors wanted{next_a.given() ? next_a.row_range(Range{0, next_a.rows}.share(strips_, strip)) : next_a};
 
     const Index following = (chunk * strips_ + strip + 1) % (chunks_ * strips_);
     const MatMulBlock& block = following == 0 ? next_ : block_;

@@ -63,7 +63,7 @@ void adamw(const AdamW& op, Range elements) {
 }
 
 void sgd(const Sgd& op, Range elements) {
-  const float lr = op.update.state->lr;
+  const float lr = lr_of(op.update);
   const float decay = op.update.weight_decay;
   const Row velocity(op.velocity, 0);
   apply(op.update, elements, [&](auto d, Index i, auto weight, auto grad) HWY_ATTR {
@@ -73,6 +73,20 @@ void sgd(const Sgd& op, Range elements) {
       velocity.store(d, i, direction);
     }
     return hn::NegMulAdd(direction, hn::Set(d, lr), weight);
+  });
+}
+
+void nesterov(const Nesterov& op, Range elements) {
+  const float factor = gradient_factor(op.update);
+  if (std::isnan(factor)) return;
+  const Row grads(op.update.grad, 0);
+  const Row means(op.mean, 0);
+  for_lanes(elements.size(), [&](auto d, Index offset) HWY_ATTR {
+    const Index i = elements.begin + offset;
+    const auto share = grads.load(d, i) * hn::Set(d, factor * (1 - op.momentum));
+    const auto mean = hn::MulAdd(means.load(d, i), hn::Set(d, op.momentum), share);
+    means.store(d, i, mean);
+    grads.store(d, i, hn::MulAdd(mean, hn::Set(d, op.momentum), share));
   });
 }
 
@@ -86,10 +100,12 @@ namespace vit::cpu {
 HWY_EXPORT(sum_squares);
 HWY_EXPORT(adamw);
 HWY_EXPORT(sgd);
+HWY_EXPORT(nesterov);
 
 double sum_squares(const Tensor& vector, Range elements) { return HWY_DYNAMIC_DISPATCH(sum_squares)(vector, elements); }
 void adamw(const AdamW& op, Range elements) { HWY_DYNAMIC_DISPATCH(adamw)(op, elements); }
 void sgd(const Sgd& op, Range elements) { HWY_DYNAMIC_DISPATCH(sgd)(op, elements); }
+void nesterov(const Nesterov& op, Range elements) { HWY_DYNAMIC_DISPATCH(nesterov)(op, elements); }
 
 }  // namespace vit::cpu
 #endif

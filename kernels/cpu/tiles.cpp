@@ -152,7 +152,8 @@ HWY_NOINLINE void dot_rows(const Tensor& a, const Tensor& row, const Tensor& out
 }
 
 void multiply_by_row(DType word, const Tensor& a, const Tensor& row, const Tensor& out) {
-  word == DType::bf16 ? dot_rows<kPairs>(a, row, out) : dot_rows<DType::f32>(a, row, out);
+  if (word == DType::bf16) return dot_rows<kPairs>(a, row, out);
+  dot_rows<DType::f32>(a, row, out);
 }
 
 }  // namespace

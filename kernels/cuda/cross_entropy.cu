@@ -64,7 +64,7 @@ __device__ void add_to_totals(const CrossEntropy& op) {
     if (label == kNoLabel) continue;
     const LogitSummary all = merge_summaries(op.summaries, row, op.logits.rows);
     own.targets += 1;
-    own.loss += loss_of(op, all);
+    own.loss += op.samples[row].weight * loss_of(op, all);
     own.correct += static_cast<Index>(all.best) == label ? 1 : 0;
   }
   const Totals all{sum_over_block(own.targets, parts), sum_over_block(own.loss, parts),
@@ -81,13 +81,13 @@ __global__ void cross_entropy(const CrossEntropy op) {
   if (row == 0 && op.totals != nullptr) add_to_totals(op);
   const LogitSummary all = merge_summaries(op.summaries, row, op.logits.rows);
   const Sample sample = op.samples[row];
-  const float weight = op.state->loss_weight;
+  const float weight = op.state->loss_weight * sample.weight;
   const float spread = spread_of(op);
   for_quads(op.logits, [&](int col, const Quad& logits) {
     store(op.d_logits, row, col, each([&](int i) {
             if (sample.label == kNoLabel) return 0.0F;
             const float share = share_of(sample, op.first_class + col + i);
-            if (share > 0) return gradient_at_share(op, all, logits[i], share);
+            if (share > 0) return sample.weight * gradient_at_share(op, all, logits[i], share);
             return (expf(logits[i] - all.max) / (1 + all.rest) - spread) * weight;
           }));
   });

@@ -81,6 +81,12 @@ __global__ void swiglu_backward(const SwiGluBackward op) {
             }));
 }
 
+__global__ void multiply(const Multiply op) {
+  const auto [row, col] = own_quad(op.to);
+  const Quad scaled = load(op.a, row, col) * factor_of(op);
+  store(op.to, row, col, op.b.given() ? scaled * load(op.b, row, col) : scaled);
+}
+
 struct RopePairs {
   Rope op;
   Tensor pairs;    // only a shape: a row for each head that is turned, and a column for each of its pairs
@@ -153,6 +159,8 @@ void launch(cudaStream_t stream, const Copy& op) {
              op.to.dtype,
              [&](auto from, auto to) { by_packs<8>(copy<decltype(from), decltype(to)>, stream, op.to, op); });
 }
+
+void launch(cudaStream_t stream, const Multiply& op) { by_quads(multiply, stream, op.to, op); }
 
 void launch(cudaStream_t stream, const Gelu& op) {
   specialise(are_regular(op.x.dtype, op.x, op.y), op.x.dtype,

@@ -22,6 +22,7 @@ cudaError_t load_a_kernel();
 
 void launch(cudaStream_t stream, const Zero& op);
 void launch(cudaStream_t stream, const Copy& op);
+void launch(cudaStream_t stream, const Multiply& op);
 void launch(cudaStream_t stream, const ExtractPatches& op);
 void launch(cudaStream_t stream, const Lookup& op);
 void launch(cudaStream_t stream, const Gelu& op);  // which leaves x as it is
@@ -39,6 +40,7 @@ void launch(cudaStream_t stream, const SummariseLogits& op);
 void launch(cudaStream_t stream, const CrossEntropy& op);
 void launch(cudaStream_t stream, const AdamW& op);
 void launch(cudaStream_t stream, const Sgd& op);
+void launch(cudaStream_t stream, const Nesterov& op);
 void launch(cudaStream_t stream, const SumSquares& op, Tally* tally);
 
 // `more_sums` takes the columns after those of `op.sums`, from the next multiple of 8 on.

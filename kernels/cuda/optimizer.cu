@@ -52,8 +52,21 @@ __global__ void sgd(const Sgd op) {
   apply(op.update, [&](Index col, const Quad& weight, const Quad& grad) {
     const Quad direction = grad + weight * op.update.weight_decay + load(op.velocity, 0, col) * op.momentum;
     store(op.velocity, 0, col, direction);
-    return weight + direction * -op.update.state->lr;
+    return weight + direction * -lr_of(op.update);
   });
+}
+
+__global__ void nesterov(const Nesterov op) {
+  if (threadIdx.x == 0) factor = gradient_factor(op.update);
+  __syncthreads();
+  if (std::isnan(factor)) return;
+  const Index first = blockIdx.x * kBlockElements;
+  for (Index col = first + Index{4} * threadIdx.x; col < first + kBlockElements; col += Index{4} * kBlock) {
+    const Quad share = load(op.update.grad, 0, col) * (factor * (1 - op.momentum));
+    const Quad mean = load(op.mean, 0, col) * op.momentum + share;
+    store(op.mean, 0, col, mean);
+    store(op.update.grad, 0, col, mean * op.momentum + share);
+  }
 }
 
 Index blocks_for(const Update& op) { return ceil_div(op.weight.cols, kBlockElements); }
@@ -62,5 +75,6 @@ Index blocks_for(const Update& op) { return ceil_div(op.weight.cols, kBlockEleme
 
 void launch(cudaStream_t stream, const AdamW& op) { start(adamw, stream, blocks_for(op.update), kBlock, op); }
 void launch(cudaStream_t stream, const Sgd& op) { start(sgd, stream, blocks_for(op.update), kBlock, op); }
+void launch(cudaStream_t stream, const Nesterov& op) { start(nesterov, stream, blocks_for(op.update), kBlock, op); }
 
 }  // namespace vit::cuda

@@ -23,8 +23,9 @@ constexpr std::string_view kByteOrderMark = "\xEF\xBB\xBF";
 // RapidJSON tells UTF-16 and UTF-32 by their first four bytes, as the specifications of YAML and JSON do.
 std::string to_utf8(std::string_view bytes, const std::string& source) {
   using namespace rapidjson;
-  if (bytes.data() == nullptr) return {};
-  MemoryStream memory(bytes.data(), bytes.size());
+  const char* first = bytes.data();
+  if (first == nullptr) return {};
+  MemoryStream memory(first, bytes.size());
   AutoUTFInputStream<unsigned, MemoryStream> characters(memory);
   if (characters.GetType() == kUTF8) return std::string(bytes);
   StringBuffer text;

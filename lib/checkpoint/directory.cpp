@@ -36,19 +36,28 @@ std::vector<Index> list(const std::string& folder, const std::string& suffix) {
 
 }  // namespace
 
+bool is_checkpoint(const std::string& folder) {
+  return stamp_of(folder + "/" + kManifestFile) && stamp_of(folder + "/" + kConfigFile);
+}
+
+Manifest read_manifest(const std::string& checkpoint) {
+  const std::string file = checkpoint + "/" + kManifestFile;
+  Manifest manifest = parse_manifest(read_text(file, kLargestText), file);
+  const std::string config = checkpoint + "/" + kConfigFile;
+  if (checksum(read_text(config, kLargestText)) != manifest.config)
+    throw InputError(config + ": the file does not match the manifest's checksum");
+  return manifest;
+}
+
 std::string CheckpointDirectory::path(Index step) const { return folder_ + "/" + name_of(step); }
 
 std::vector<Index> CheckpointDirectory::steps() const { return list(folder_, ""); }
 
 Manifest CheckpointDirectory::read_manifest(Index step) const {
-  const std::string file = path(step) + "/" + kManifestFile;
-  Manifest manifest = parse_manifest(read_text(file, kLargestText), file);
-  if (manifest.progress.step != step)
-    throw InputError(fmt::format("{}: it is of step {}, unlike its folder's name", file, manifest.progress.step));
-  const std::string config = path(step) + "/" + kConfigFile;
-  if (checksum(read_text(config, kLargestText)) != manifest.config)
-    throw InputError(config + ": the file does not match the manifest's checksum");
-  return manifest;
+  Manifest manifest = vit::read_manifest(path(step));
+  if (manifest.progress.step == step) return manifest;
+  throw InputError(fmt::format("{}/{}: it is of step {}, unlike its folder's name", path(step), kManifestFile,
+                               manifest.progress.step));
 }
 
 // A trial of an empty checkpoint, under a number that no host can have from an earlier run, or in its cache.
@@ -78,11 +87,12 @@ void CheckpointDirectory::require_shared(const World& world) const {
   remove_trial();
 }
 
-void CheckpointDirectory::commit(const Manifest& manifest, const std::string& config, Index keep) const {
+void CheckpointDirectory::commit(const Manifest& manifest, const std::map<std::string, std::string>& texts,
+                                 Index keep) const {
   const std::string partial = partial_path(manifest.progress.step);
   for (Index part = 0; part < std::ssize(manifest.parts); ++part)
     const PartReader seen(part_path(partial, part), manifest.parts[part]);
-  write_durably(partial + "/" + kConfigFile, config);
+  for (const auto& [name, text] : texts) write_durably(fs::path(partial) / name, text);
   write_durably(partial + "/" + kManifestFile, format_manifest(manifest));
   sync_folder(partial);
   fs::rename(partial, path(manifest.progress.step));

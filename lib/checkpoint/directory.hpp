@@ -8,6 +8,11 @@
 
 namespace vit {
 
+bool is_checkpoint(const std::string& folder);
+
+// Throws InputError if the checkpoint's manifest or its config is damaged.
+Manifest read_manifest(const std::string& checkpoint);
+
 // The folder `checkpoints`. A checkpoint is written under another name and then renamed, and it is renamed again before
 // it is removed, so a folder called step-N is always whole. One rank makes all the changes.
 class CheckpointDirectory {
@@ -20,15 +25,15 @@ class CheckpointDirectory {
 
   std::vector<Index> steps() const;  // newest first
 
-  // Throws InputError if the manifest or the config is damaged.
+  // As the function above, and it checks the step.
   Manifest read_manifest(Index step) const;
 
   // All ranks call this. It throws InputError unless each can write a file in the folder that rank 0 then sees.
   void require_shared(const World& world) const;
 
   // Throws unless this rank sees every part whole. Only once the checkpoint is on the disk are those beyond the newest
-  // `keep` removed.
-  void commit(const Manifest& manifest, const std::string& config, Index keep) const;
+  // `keep` removed. `texts` are its config and the other files that describe its model, by name.
+  void commit(const Manifest& manifest, const std::map<std::string, std::string>& texts, Index keep) const;
 
   // Removes what stopped writers left, and sets aside the checkpoints after `step`, which the run could not read.
   void tidy(Index step) const;

@@ -20,7 +20,7 @@ constexpr Index kLargestJson = Index{256} << 20U;
 std::vector<const char*> known_files() {
   std::vector<const char*> names{kWeightsFile, kPreprocessorFile, kGenerationFile};
   names.insert(names.end(), kTokenizerFiles.begin(), kTokenizerFiles.end());
-  names.push_back(kModelFile);
+  names.insert(names.end(), {kModelFile, kScoreFile});
   return names;
 }
 
@@ -79,7 +79,7 @@ void export_model(const std::string& folder, const HubFiles& files, Index step, 
   for (const auto& [name, text] : files)
     write_durably(partial / name, name == kModelFile ? with_step(text, step) : text);
   if (fs::exists(folder)) {
-    // The other files differ only in the step, so the first rename replaces the model, and the last records it.
+    // The other files differ only in the step and the score, so the first rename replaces the model.
     for (const char* name : known_files()) {
       if (!fs::exists(partial / name)) continue;
       fs::rename(partial / name, fs::path(folder) / name);

@@ -59,9 +59,10 @@ std::vector<HubMapping::Run> HubMapping::runs(Range rows, Range cols) const {
     }
   };
   if (layout_.transposed) {
+    const Index inputs = layout_.shape.size() == 2 ? layout_.shape[1] : rows_;
     for_each_stretch([&](std::size_t part, Range outputs) {
       for (Index output = outputs.begin; output < outputs.end; ++output)
-        add(layout_.parts[part].tensor, output * rows_ + rows.begin, rows.size());
+        add(layout_.parts[part].tensor, output * inputs + layout_.first_input + rows.begin, rows.size());
     });
     return runs;
   }

@@ -42,7 +42,11 @@ const Json::array_t& read_list(const Json& json) { return json.get_ref<const Jso
 
 Manifest::Entry read_entry(const Json& json, const Manifest& manifest) {
   const Json& shape = json.at("shape");
-  Manifest::Entry entry{read_whole(shape.at(0), 0, kMostSide), read_whole(shape.at(1), 0, kMostSide), {}};
+  Manifest::Entry entry{read_whole(shape.at(0), 0, kMostSide),
+                        read_whole(shape.at(1), 0, kMostSide),
+                        {},
+                        json.value("slots", manifest.slots)};
+  require(entry.slots.size() <= manifest.slots.size(), "a parameter has too many slots");
   for (const Json& numbers : read_list(json.at("pieces"))) {
     const auto range = [&](std::size_t at, Index size) {
       const Index begin = read_whole(numbers.at(at), 0, size);
@@ -51,13 +55,13 @@ Manifest::Entry read_entry(const Json& json, const Manifest& manifest) {
     Manifest::Piece piece{range(0, entry.rows), range(2, entry.cols),
                           read_whole(numbers.at(4), 0, std::ssize(manifest.parts) - 1), 0};
     piece.offset =
-        read_whole(numbers.at(5), 0, manifest.parts[piece.part].values - piece.size() * std::ssize(manifest.slots));
+        read_whole(numbers.at(5), 0, manifest.parts[piece.part].values - piece.size() * std::ssize(entry.slots));
     entry.pieces.push_back(piece);
   }
   return entry;
 }
 
-Manifest read_version_1(const Json& json) {
+Manifest read_members(const Json& json) {
   Manifest manifest;
   const auto loss_scale = json.at("loss_scale").get<double>();
   require(loss_scale >= 0x1p-64 && loss_scale <= 0x1p64, "the loss scale is out of range");
@@ -65,6 +69,7 @@ Manifest read_version_1(const Json& json) {
                        static_cast<float>(loss_scale), read_whole(json.at("calm_steps"), 0, kMostValues)};
   manifest.config = read_hex(json.at("config"));
   manifest.data = read_hex(json.at("data"));
+  if (json.contains("targets")) manifest.targets = read_hex(json["targets"]);
   manifest.slots = json.at("slots").get<std::vector<std::string>>();
   require(manifest.slots.size() <= kMostSlots, "it has too many slots");
   for (const Json& part : read_list(json.at("parts")))
@@ -81,7 +86,7 @@ std::string seal_manifest(std::string_view rest) {
 }
 
 std::string format_manifest(const Manifest& manifest) {
-  Json json{{"format_version", kFormatVersion},
+  Json json{{"format_version", 1},
             {"step", manifest.progress.step},
             {"loss_scale", manifest.progress.loss_scale},
             {"calm_steps", manifest.progress.calm_steps},
@@ -90,6 +95,7 @@ std::string format_manifest(const Manifest& manifest) {
             {"slots", manifest.slots},
             {"parts", Json::array()},
             {"parameters", Json::object()}};
+  if (manifest.targets) json["targets"] = to_hex(*manifest.targets);
   for (const auto& [values, sum] : manifest.parts)
     json["parts"].push_back({{"values", values}, {"checksum", to_hex(sum)}});
   for (const auto& [name, entry] : manifest.parameters) {
@@ -97,6 +103,9 @@ std::string format_manifest(const Manifest& manifest) {
     for (const auto& [rows, cols, part, offset] : entry.pieces)
       pieces.push_back({rows.begin, rows.end, cols.begin, cols.end, part, offset});
     json["parameters"][name] = {{"shape", {entry.rows, entry.cols}}, {"pieces", std::move(pieces)}};
+    if (entry.slots == manifest.slots) continue;
+    json["parameters"][name]["slots"] = entry.slots;
+    json["format_version"] = 2;
   }
   return seal_manifest(json.dump().substr(1) + "\n");
 }
@@ -111,7 +120,7 @@ Manifest parse_manifest(const std::string& text, const std::string& path) {
     }
     require(text.size() > kSealLength && text == seal_manifest(std::string_view(text).substr(kSealLength)),
             "it does not match its checksum");
-    return read_version_1(json);
+    return read_members(json);
   } catch (const Json::exception& error) {
     throw InputError(fmt::format("{}: the file is damaged: {:.200}", path, error.what()));
   } catch (const std::invalid_argument& error) {

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <map>
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -11,7 +12,7 @@
 
 namespace vit {
 
-inline constexpr Index kFormatVersion = 1;
+inline constexpr Index kFormatVersion = 2;  // the newest; a checkpoint that fits format 1 is written as that
 inline constexpr const char* kManifestFile = "manifest.json";
 
 // All of a run's state that is not a tensor. A step's batch and random draws follow from its number.
@@ -35,7 +36,8 @@ struct Manifest {
   struct Entry {
     Index rows;
     Index cols;
-    std::vector<Piece> pieces;  // which tile it
+    std::vector<Piece> pieces;       // which tile it
+    std::vector<std::string> slots;  // those of the manifest's that this parameter has
   };
 
   // The file that one rank wrote.
@@ -47,6 +49,7 @@ struct Manifest {
   Progress progress;
   Checksum config = 0;
   Checksum data = 0;
+  std::optional<Checksum> targets;  // of the data without its inputs
   std::vector<std::string> slots;
   std::vector<Part> parts;
   std::map<std::string, Entry> parameters;

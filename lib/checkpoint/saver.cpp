@@ -5,6 +5,7 @@
 #include <filesystem>
 
 #include "lib/checkpoint/part.hpp"
+#include "lib/config/run_files.hpp"
 
 namespace vit {
 namespace {
@@ -20,16 +21,16 @@ bool ready(const std::future<T>& future) {
 }  // namespace
 
 Saver::Saver(const Config& config, const World& world, Backend& backend, Manifest plan, std::vector<Tensor> tensors,
-             std::function<void()> before_commit)
+             HubFiles files, std::function<void()> before_commit)
     : config_(config),
       world_(world),
       backend_(backend),
       directory_(config.output.dir),
       manifest_(std::move(plan)),
-      config_text_(config.to_yaml()),
+      texts_(std::move(files)),
       tensors_(std::move(tensors)),
       before_commit_(std::move(before_commit)) {
-  manifest_.config = checksum(config_text_);
+  manifest_.config = checksum(texts_[kConfigFile] = config.to_yaml());
 }
 
 Index Saver::buffer_bytes(const Config& config, const Manifest& plan, int rank) {
@@ -117,7 +118,7 @@ void Saver::commit() {
   committing_ = std::async(std::launch::async, [this, failure] {
     try {
       before_commit_();
-      directory_.commit(manifest_, config_text_, config_.checkpoint.keep);
+      directory_.commit(manifest_, texts_, config_.checkpoint.keep);
     } catch (const std::runtime_error& error) {
       throw std::runtime_error(failure(error));
     }

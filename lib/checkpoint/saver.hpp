@@ -4,7 +4,7 @@
 #include <future>
 
 #include "lib/checkpoint/directory.hpp"
-#include "lib/comm/world.hpp"
+#include "lib/checkpoint/export.hpp"
 #include "lib/config/config.hpp"
 #include "lib/parallel/parameters.hpp"
 
@@ -18,9 +18,9 @@ class Saver {
   enum class Pace : std::uint8_t { overlapped, at_once };
 
   // `plan` has all but the progress and the checksums of the config and the parts. `tensors` are those that this rank
-  // writes. `before_commit` runs on rank 0's thread.
+  // writes. `files` describe the model, so that a checkpoint serves as one. `before_commit` runs on rank 0's thread.
   Saver(const Config& config, const World& world, Backend& backend, Manifest plan, std::vector<Tensor> tensors,
-        std::function<void()> before_commit);
+        HubFiles files, std::function<void()> before_commit);
 
   // The most host memory that a rank's saver takes.
   static Index buffer_bytes(const Config& config, const Manifest& plan, int rank);
@@ -44,7 +44,7 @@ class Saver {
   Backend& backend_;
   CheckpointDirectory directory_;
   Manifest manifest_;
-  std::string config_text_;
+  HubFiles texts_;  // with the config
   std::vector<Tensor> tensors_;
   std::function<void()> before_commit_;
   std::vector<float> buffer_;

@@ -1,6 +1,7 @@
 // Which rank writes which rectangle of the state, and how a rank of any other layout finds its own among them.
 #pragma once
 
+#include <functional>
 #include <span>
 #include <string>
 #include <vector>
@@ -10,9 +11,11 @@
 
 namespace vit {
 
+using SlotNames = std::function<std::vector<std::string>(const Training&)>;
+
 // A manifest with its slots, parts and parameters. Of a shard's replicas, the one with the least to write so far gets
 // it.
-Manifest make_write_plan(const StageParameters& stages, const Mesh& mesh, const std::vector<std::string>& slots);
+Manifest make_write_plan(const StageParameters& stages, const Mesh& mesh, const SlotNames& slots_of);
 
 // What a rank writes, as rows that follow one another in its part.
 std::vector<Tensor> tensors_to_write(const Manifest& plan, int rank, const Parameters& parameters,

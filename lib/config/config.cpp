@@ -44,11 +44,11 @@ void apply(Config& config, const Setting& setting) {
 
 void warn_of_unused(Config& config) {
   const auto check = [&](bool used, const char* key, const char* cause) { warn_unless_used(config, used, key, cause); };
-  const bool adamw = config.optimizer.name == OptimizerKind::adamw;
+  const bool adamw = config.optimizer.name != OptimizerKind::sgd;  // Muon leaves some parameters to AdamW
   const bool multistep = config.schedule.name == LrCurve::multistep;
   check(adamw, "optimizer.betas", "optimizer.name");
   check(adamw, "optimizer.eps", "optimizer.name");
-  check(!adamw, "optimizer.momentum", "optimizer.name");
+  check(config.optimizer.name != OptimizerKind::adamw, "optimizer.momentum", "optimizer.name");
   check(multistep, "schedule.milestones", "schedule.name");
   check(multistep, "schedule.gamma", "schedule.name");
   const bool decays = config.schedule.name == LrCurve::cosine || config.schedule.name == LrCurve::linear;
@@ -56,15 +56,18 @@ void warn_of_unused(Config& config) {
   check(decays, "schedule.min_lr", "schedule.name");
   check(!config.schedule.warmup_steps, "schedule.warmup_epochs", "schedule.warmup_steps");
   check(!config.train.steps, "train.epochs", "train.steps");
+  check(!config.train.eval_every_steps, "train.eval_every_epochs", "train.eval_every_steps");
   check(config.parallel.sharding_size > 1, "parallel.sharding_stage", "parallel.sharding_size");
   check(config.parallel.tp_size > 1, "parallel.sequence_parallel", "parallel.tp_size");
   check(config.parallel.sep_size > 1, "parallel.sep_mode", "parallel.sep_size");
   check(config.checkpoint.keep > 0, "checkpoint.every_steps", "checkpoint.keep");
+  check(config.checkpoint.keep > 0, "checkpoint.every_epochs", "checkpoint.keep");
   check(config.checkpoint.keep > 0, "checkpoint.every_minutes", "checkpoint.keep");
   check(config.data.source == DataSource::files, "data.path", "data.source");
   const auto augments = [&](Augment kind) { return std::ranges::count(config.data.augment, kind) > 0; };
   check(augments(Augment::rand_augment), "data.rand_augment_ops", "data.augment");
   check(augments(Augment::rand_augment), "data.rand_augment_magnitude", "data.augment");
+  check(augments(Augment::random_resized_crop), "data.crop_scale", "data.augment");
   check(augments(Augment::erase), "data.erase_prob", "data.augment");
   check(augments(Augment::mixup), "data.mixup_alpha", "data.augment");
   check(augments(Augment::cutmix), "data.cutmix_alpha", "data.augment");
@@ -80,6 +83,34 @@ void warn_of_paths(Config& config) {
   };
   check("data.path", config.data.path);
   check("output.dir", config.output.dir);
+}
+
+void refuse_if(bool wrong, const Config& config, const char* key, const char* problem, const char* cause) {
+  if (wrong) throw InputError(fmt::format("{}, which {} when {}", config.quote(key), problem, config.quote(cause)));
+}
+
+void check_schedule(const Config& config) {
+  const ScheduleConfig& schedule = config.schedule;
+  if (schedule.name != LrCurve::cosine && schedule.name != LrCurve::linear) return;
+  if (schedule.min_lr > config.optimizer.lr)
+    throw InputError(
+        fmt::format("{}, which is too large when {}", config.quote("schedule.min_lr"), config.quote("optimizer.lr")));
+  if (schedule.warmup_steps && schedule.decay_steps)
+    require_at_most(config, *schedule.warmup_steps + 1, "schedule.warmup_steps", *schedule.decay_steps,
+                    "schedule.decay_steps");
+}
+
+void check_fine_tuning(const Config& config) {
+  const Index frozen = config.model.freeze_layers.value_or(0);
+  const bool tied = config.model.tie_word_embeddings == true;
+  const bool has_head_lr = config.optimizer.head_lr.has_value();
+  refuse_if(frozen != kAllLayers && frozen > config.model.num_hidden_layers, config, "model.freeze_layers",
+            "is too large", "model.num_hidden_layers");
+  refuse_if(frozen == kAllLayers && tied, config, "model.freeze_layers", "leaves nothing to train",
+            "model.tie_word_embeddings");
+  refuse_if(has_head_lr && tied, config, "optimizer.head_lr", "has no head of its own", "model.tie_word_embeddings");
+  refuse_if(has_head_lr && config.optimizer.lr == 0, config, "optimizer.head_lr", "has no schedule to follow",
+            "optimizer.lr");
 }
 
 }  // namespace
@@ -132,15 +163,16 @@ void require_at_most(const Config& config, Index small, const char* small_key, I
     throw InputError(fmt::format("{}, which is too large when {}", config.quote(small_key), config.quote(large_key)));
 }
 
-void check_schedule(const Config& config) {
-  const ScheduleConfig& schedule = config.schedule;
-  if (schedule.name != LrCurve::cosine && schedule.name != LrCurve::linear) return;
-  if (schedule.min_lr > config.optimizer.lr)
-    throw InputError(
-        fmt::format("{}, which is too large when {}", config.quote("schedule.min_lr"), config.quote("optimizer.lr")));
-  if (schedule.warmup_steps && schedule.decay_steps)
-    require_at_most(config, *schedule.warmup_steps + 1, "schedule.warmup_steps", *schedule.decay_steps,
-                    "schedule.decay_steps");
+void complete_training(Config& config) {
+  const OptimizerConfig& optimizer = config.optimizer;
+  if (optimizer.name == OptimizerKind::muon) {
+    fill_in(config, {{"optimizer.momentum", "the default of muon", Setting::Form::scalar, {"0.95"}}});
+    refuse_if(optimizer.momentum >= 1, config, "optimizer.momentum", "must be below 1", "optimizer.name");
+  }
+  refuse_if(config.train.early_stopping_patience && !config.train.metric_for_best_model, config,
+            "train.early_stopping_patience", "has no score to watch", "train.metric_for_best_model");
+  check_fine_tuning(config);
+  check_schedule(config);
 }
 
 void warn_unless_used(Config& config, bool used, const char* key, const char* cause) {

@@ -19,12 +19,17 @@ namespace vit {
 
 enum class Device : std::uint8_t { automatic, cpu, cuda };
 enum class DataSource : std::uint8_t { files, generated };
-enum class Augment : std::uint8_t { crop, flip, rand_augment, erase, mixup, cutmix };
+enum class Augment : std::uint8_t { random_resized_crop, crop, flip, rand_augment, erase, mixup, cutmix };
 enum class Resample : std::uint8_t { bilinear, bicubic };
+enum class CropMode : std::uint8_t { squash, center };
+enum class EvalSplit : std::uint8_t { test, val };
 enum class Activation : std::uint8_t { gelu, gelu_tanh, silu };
+
+inline constexpr Index kAllLayers = Index{1} << 20U;  // `freeze_layers: all`
 
 struct ModelConfig {
   std::string type = "vit";
+  std::optional<std::string> preset;
   Index image_size = 32;
   Index patch_size = 4;
   Index hidden_size = 256;
@@ -43,6 +48,7 @@ struct ModelConfig {
   Index max_position_embeddings = 1024;
   std::optional<bool> tie_word_embeddings;
   std::optional<std::string> init_from;
+  std::optional<Index> freeze_layers;
 
   // The values of keys that one family alone has, as a struct that the family defines.
   template <class Options>
@@ -52,7 +58,7 @@ struct ModelConfig {
   mutable std::map<std::type_index, std::any> family_options;
 };
 
-struct DataConfig {
+struct DataConfig {  // NOLINT(clang-analyzer-optin.performance.Padding): it follows the order of the keys
   DataSource source = DataSource::files;
   std::string path = "data/cifar-10-batches-bin";
   bool shuffle = true;
@@ -71,6 +77,14 @@ struct DataConfig {
   double cutmix_alpha = 1;
   std::optional<Index> sequence_length;
   double val_fraction = 0.1;
+  EvalSplit eval_split = EvalSplit::test;
+  double crop_pct = 1;
+  CropMode crop_mode = CropMode::squash;
+  std::vector<double> crop_scale{0.08, 1};
+  bool jpeg_draft = false;
+  bool skip_broken_images = false;
+  std::vector<std::string> skipped_images;
+  Index folder_version = 2;
 };
 
 // These change how a GPU gets its results, and not what they are.
@@ -99,8 +113,13 @@ struct Config {
 
   std::map<std::string, std::string> origins;  // where each key that was given came from, such as "run.yaml:12"
   std::vector<std::string> warnings;
-  std::vector<std::string> label_names;  // empty when the classes have none
-  bool profile = false;                  // --profile
+  std::vector<std::string> label_names;         // empty when the classes have none
+  std::vector<std::string> stored_label_names;  // those of `model.init_from`
+  bool sigmoid_scores = false;                  // the trained model scores each label on its own, and not by softmax
+  bool trained_on_data = false;                 // `data.path` is what the trained model's run has read
+  bool continues_run = false;                   // `output.dir` holds the run's earlier steps
+  bool profile = false;                         // --profile
+  bool embeddings = false;                      // --embeddings
 
   // The tokens of a language model's sample.
   Index sequence_length() const { return data.sequence_length.value_or(model.max_position_embeddings); }
@@ -123,8 +142,8 @@ void fill_in(Config& config, const std::vector<Setting>& settings);
 // Throws InputError, quoting both keys, if `small` is above `large`.
 void require_at_most(const Config& config, Index small, const char* small_key, Index large, const char* large_key);
 
-// Throws InputError if the learning rate's decay would rise, or would end before the warm-up does.
-void check_schedule(const Config& config);
+// Gives the optimizer its defaults. Throws InputError if the keys that steer training contradict each other.
+void complete_training(Config& config);
 
 // Adds a warning if `key` is not at its default, although the value of `cause` leaves it unused.
 void warn_unless_used(Config& config, bool used, const char* key, const char* cause);

@@ -11,6 +11,7 @@ using namespace values;
 constexpr Whole kPixels{1, 4096};
 constexpr Whole kCount{1};
 constexpr Real kNotNegative{.least = 0};
+constexpr Real kShare{.least = 0, .most = 1, .excludes_least = true};
 
 // A key is named as its field is.
 #define KEY(field, ...) \
@@ -33,6 +34,49 @@ Choice<std::string> mode_choice() {
   return choice;
 }
 
+// A number of layers, or `all`.
+struct LayerCount {
+  static constexpr Whole kNumber{0, 4096};
+
+  static Index parse(const Setting& setting) {
+    return word(setting, "a number of layers, or all") == "all" ? kAllLayers : kNumber.parse(setting);
+  }
+  static std::string show(Index value) { return value == kAllLayers ? "all" : Whole::show(value); }
+};
+
+std::string schema(const LayerCount& /*type*/) {
+  return fmt::format(R"({{"anyOf": [{}, {{"enum": ["all"]}}]}})", values::schema(LayerCount::kNumber));
+}
+
+// `balanced`, or a list.
+struct WeightList {
+  static constexpr List<Real> kList{kPositive};
+
+  static ClassWeights parse(const Setting& setting) {
+    const std::string wanted = "balanced, or a list in brackets with a weight for each class";
+    if (setting.form == Setting::Form::list) return {.listed = kList.parse(setting)};
+    if (word(setting, wanted) != "balanced") refuse(setting, wanted);
+    return {.balanced = true};
+  }
+  static std::string show(const ClassWeights& value) { return value.balanced ? "balanced" : kList.show(value.listed); }
+};
+
+std::string schema(const WeightList& /*type*/) {
+  return fmt::format(R"({{"anyOf": [{{"enum": ["balanced"]}}, {}]}})", values::schema(WeightList::kList));
+}
+
+// A file's name as it stands, where a path would have its ~ expanded.
+struct FileName {
+  static std::string parse(const Setting& setting) { return setting.items.at(0); }
+  static std::string show(const std::string& value) { return Path::show(value); }
+};
+
+Optional<Choice<std::string>> optional_name(std::initializer_list<const char*> names) {
+  Choice<std::string> choice;
+  for (const char* name : names) choice.names.emplace_back(name, name);
+  return {choice};
+}
+
 std::vector<Key>& all_keys() {
   static std::vector<Key> keys{
       KEY(seed, Whole{0, std::numeric_limits<Index>::max()}),
@@ -43,6 +87,7 @@ std::vector<Key>& all_keys() {
                                         {"fp16", Precision::fp16}}}),
 
       KEY(model.type, Choice<std::string>{{{"vit", "vit"}}}),  // until the registry of models gives its list
+      KEY(model.preset, optional_name({"tiny", "small", "base", "large", "huge"})),
       KEY(model.image_size, kPixels),
       KEY(model.patch_size, kPixels),
       KEY(model.hidden_size, kSize),
@@ -53,7 +98,12 @@ std::vector<Key>& all_keys() {
       KEY(model.hidden_act, Choice<Activation>{{{"gelu", Activation::gelu},
                                                 {"gelu_pytorch_tanh", Activation::gelu_tanh},
                                                 {"gelu_new", Activation::gelu_tanh},
-                                                {"silu", Activation::silu}}}),
+                                                {"silu", Activation::silu},
+                                                {"gelu_python", Activation::gelu},
+                                                {"gelu_fast", Activation::gelu_tanh},
+                                                {"gelu_accurate", Activation::gelu_tanh},
+                                                {"gelu_python_tanh", Activation::gelu_tanh},
+                                                {"swish", Activation::silu}}}),
       KEY(model.layer_norm_eps, kPositive),
       KEY(model.initializer_range, kNotNegative),
       KEY(model.hidden_dropout_prob, kFraction),
@@ -64,6 +114,7 @@ std::vector<Key>& all_keys() {
       KEY(model.max_position_embeddings, Whole{1, Index{1} << 24U}),
       KEY(model.tie_word_embeddings, Optional<Flag>{}),
       KEY(model.init_from, Optional<Path>{}),
+      KEY(model.freeze_layers, Optional<LayerCount>{}),
 
       KEY(parallel.tp_mode, mode_choice()),
       KEY(parallel.tp_size, kSize),
@@ -97,7 +148,8 @@ std::vector<Key>& all_keys() {
       KEY(data.source, Choice<DataSource>{{{"files", DataSource::files}, {"generated", DataSource::generated}}}),
       KEY(data.path, Path{}),
       KEY(data.shuffle, Flag{}),
-      KEY(data.augment, List<Choice<Augment>>{.type = {{{"crop", Augment::crop},
+      KEY(data.augment, List<Choice<Augment>>{.type = {{{"random_resized_crop", Augment::random_resized_crop},
+                                                        {"crop", Augment::crop},
                                                         {"flip", Augment::flip},
                                                         {"rand_augment", Augment::rand_augment},
                                                         {"erase", Augment::erase},
@@ -118,22 +170,39 @@ std::vector<Key>& all_keys() {
       KEY(data.cutmix_alpha, kPositive),
       KEY(data.sequence_length, Optional<Whole>{kSize}),
       KEY(data.val_fraction, Real{0, 1, true, true}),
+      KEY(data.eval_split, Choice<EvalSplit>{{{"test", EvalSplit::test}, {"val", EvalSplit::val}}}),
+      KEY(data.crop_pct, Real{0.1, 1}),
+      KEY(data.crop_mode, Choice<CropMode>{{{"squash", CropMode::squash}, {"center", CropMode::center}}}),
+      KEY(data.crop_scale, List<Real>{kShare, 2}),
+      KEY(data.jpeg_draft, Flag{}),
+      KEY(data.skip_broken_images, Flag{}),
+      KEY(data.skipped_images, List<FileName>{}),
+      KEY(data.folder_version, Whole{1, 2}),
 
       KEY(train.batch_size, kSize),
       KEY(train.epochs, kSize),
       KEY(train.steps, Optional<Whole>{kCount}),
       KEY(train.max_steps, Optional<Whole>{kCount}),
       KEY(train.eval_every_steps, Optional<Whole>{kCount}),
+      KEY(train.eval_every_epochs, kSize),
+      KEY(train.metric_for_best_model,
+          optional_name({"loss", "accuracy", "top5_accuracy", "balanced_accuracy", "macro_f1"})),
+      KEY(train.early_stopping_patience, Optional<Whole>{kCount}),
+      KEY(train.class_weights, Optional<WeightList>{}),
       KEY(train.grad_clip, Optional<Real>{kPositive}),
       KEY(train.label_smoothing, Real{0, 1}),
       KEY(train.weight_average, Optional<Real>{kFraction}),
 
-      KEY(optimizer.name, Choice<OptimizerKind>{{{"adamw", OptimizerKind::adamw}, {"sgd", OptimizerKind::sgd}}}),
+      KEY(optimizer.name,
+          Choice<OptimizerKind>{
+              {{"adamw", OptimizerKind::adamw}, {"sgd", OptimizerKind::sgd}, {"muon", OptimizerKind::muon}}}),
       KEY(optimizer.lr, kNotNegative),
       KEY(optimizer.betas, List<Real>{kFraction, 2}),
       KEY(optimizer.eps, kPositive),
       KEY(optimizer.momentum, kNotNegative),
       KEY(optimizer.weight_decay, kNotNegative),
+      KEY(optimizer.layer_decay, Optional<Real>{kShare}),
+      KEY(optimizer.head_lr, Optional<Real>{kNotNegative}),
 
       KEY(schedule.name, Choice<LrCurve>{{{"constant", LrCurve::constant},
                                           {"multistep", LrCurve::multistep},
@@ -147,6 +216,7 @@ std::vector<Key>& all_keys() {
       KEY(schedule.min_lr, kNotNegative),
 
       KEY(checkpoint.every_steps, Optional<Whole>{kCount}),
+      KEY(checkpoint.every_epochs, kSize),
       KEY(checkpoint.every_minutes, Optional<Real>{kPositive}),
       KEY(checkpoint.keep, Whole{0}),
       KEY(checkpoint.buffer_mib, kSize),

@@ -11,10 +11,12 @@ inline constexpr const char* kRanksFile = "ranks.json";
 inline constexpr const char* kConfusionFile = "confusion.json";
 inline constexpr const char* kTraceFile = "trace.json";
 inline constexpr const char* kModelFolder = "model";
+inline constexpr const char* kBestFolder = "best";
 
 // In a model's folder.
 inline constexpr const char* kModelFile = "config.json";
 inline constexpr const char* kPreprocessorFile = "preprocessor_config.json";
+inline constexpr const char* kScoreFile = "score.json";  // in the best model's
 inline constexpr const char* kGenerationFile = "generation_config.json";
 inline constexpr std::array kTokenizerFiles{
     "tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json", "vocab.json",

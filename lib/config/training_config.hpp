@@ -2,14 +2,20 @@
 #pragma once
 
 #include <optional>
+#include <string>
 #include <vector>
 
 #include "kernels/range.hpp"
 
 namespace vit {
 
-enum class OptimizerKind : std::uint8_t { adamw, sgd };
+enum class OptimizerKind : std::uint8_t { adamw, sgd, muon };
 enum class LrCurve : std::uint8_t { constant, multistep, cosine, linear };
+
+struct ClassWeights {
+  bool balanced = false;
+  std::vector<double> listed;  // by label
+};
 
 struct TrainConfig {
   Index batch_size = 100;
@@ -17,12 +23,20 @@ struct TrainConfig {
   std::optional<Index> steps;
   std::optional<Index> max_steps;
   std::optional<Index> eval_every_steps;
+  Index eval_every_epochs = 1;
+  std::optional<std::string> metric_for_best_model;
+  std::optional<Index> early_stopping_patience;
+  std::optional<ClassWeights> class_weights;
   std::optional<double> grad_clip;
   double label_smoothing = 0;
   std::optional<double> weight_average;
 
   // The run's length, which `max_steps` may cut short.
   Index planned_steps(Index steps_per_epoch) const { return steps.value_or(epochs * steps_per_epoch); }
+
+  Index steps_between_evaluations(Index steps_per_epoch) const {
+    return eval_every_steps.value_or(eval_every_epochs * steps_per_epoch);
+  }
 };
 
 struct OptimizerConfig {
@@ -32,6 +46,8 @@ struct OptimizerConfig {
   double eps = 1e-8;
   double momentum = 0;
   double weight_decay = 0;
+  std::optional<double> layer_decay;
+  std::optional<double> head_lr;
 };
 
 struct ScheduleConfig {
@@ -46,6 +62,7 @@ struct ScheduleConfig {
 
 struct CheckpointConfig {
   std::optional<Index> every_steps;
+  Index every_epochs = 1;
   std::optional<double> every_minutes = 10;
   Index keep = 2;
   Index buffer_mib = 1024;

@@ -1,5 +1,6 @@
 #include "lib/data/loader.hpp"
 
+#include <chrono>
 #include <utility>
 
 #include "lib/base/error.hpp"
@@ -37,7 +38,9 @@ const Batch* Loader::peek() const {
 
 void Loader::read_ahead(Index number) {
   ahead_.number = -1;  // until it is whole
+  const auto start = std::chrono::steady_clock::now();
   source_->read(number, needs_, ahead_);
+  ahead_.seconds = std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count();
   ahead_.number = number;
 }
 

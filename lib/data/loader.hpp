@@ -25,6 +25,7 @@ struct Batch {
   std::vector<std::uint8_t> inputs;  // the needed input bytes, back to back
   Tensor resident;                   // given in place of `inputs`: those of the whole data set, in the backend's memory
   Index number = 0;
+  double seconds = 0;  // that reading it took
 };
 
 // Cuts a data set into batches. A batch depends on its number alone, never on the ones that were read before it.

@@ -24,12 +24,16 @@ struct BatchShape {
 // The results of one evaluation that go beyond its loss and accuracy. Only rank 0 is given any logits.
 class Scorer {
  public:
+  using Scores = std::vector<std::pair<std::string, double>>;  // shares, by their names in metrics.jsonl
+
   Scorer() = default;
   Scorer(const Scorer&) = delete;
   Scorer& operator=(const Scorer&) = delete;
   virtual ~Scorer() = default;
 
   virtual void add(Index /*sample*/, std::span<const float> /*logits*/) {}
+  virtual void add_embedding(std::span<const float> /*features*/) {}  // in order too, if the config asks for them
+  virtual Scores scores() const { return {}; }
   virtual void save(const std::string& /*run_folder*/, Index /*step*/) const {}
   virtual std::string table() const { return ""; }                    // for `eval`
   virtual void add_fields(nlohmann::ordered_json& /*json*/) const {}  // for `eval --json`
@@ -45,14 +49,19 @@ class Data {
 
   virtual std::string summary() const = 0;  // the sizes, for the start-up summary
   virtual Checksum checksum() const = 0;    // tells this data from other data. docs/checkpoints.md defines it
+  virtual std::optional<Checksum> targets_checksum() const { return std::nullopt; }  // likewise, without the inputs
   virtual std::unique_ptr<BatchSource> batches(const Config& config, Use use, Index threads) const = 0;
   virtual std::unique_ptr<Scorer> scorer(const Config& /*config*/) const { return std::make_unique<Scorer>(); }
 
-  // Throws InputError if this rank finds plain damage in its share of the files.
-  virtual void check(const World& /*world*/, Index /*threads*/) const {}
+  // Looks for plain damage in this rank's share of the files. It returns a message for each file that could be skipped,
+  // and throws InputError for any other.
+  virtual std::vector<std::string> check(const World& world, Index threads) const = 0;
 
   // A file that this rank has found to be written to since it was opened.
   virtual std::optional<std::string> changed_file() const = 0;
+
+  // A message for each broken file that this rank has had to read another in place of.
+  virtual std::vector<std::string> replaced_files() const { return {}; }
 };
 
 class Task {

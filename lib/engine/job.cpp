@@ -1,5 +1,7 @@
 #include "lib/engine/job.hpp"
 
+#include <cmath>
+
 #include "lib/nn/chunk.hpp"
 
 namespace vit {
@@ -17,6 +19,23 @@ SlicePlan slice_plan(const Job& job, const Placement& placement) {
   const Index replica = ceil_div(job.config.train.batch_size, job.mesh.size(data_axes()));
   return {job.config.parallel, job.mesh, ceil_div(replica, job.pipeline.microbatches),
           job.model->stream(job.config).tokens, placement};
+}
+
+// Says how each layer trains. Frozen layers come first, so that backward can stop at them.
+void set_training(std::vector<LayerSpec>& layers, const Config& config, Use use) {
+  const Index blocks = config.model.num_hidden_layers;
+  const OptimizerConfig& optimizer = config.optimizer;
+  // The embeddings have depth 0, block i has depth i + 1, and the last norm comes after those.
+  const auto at_depth = [&](Index depth) {
+    if (use == Use::evaluation || depth <= config.model.freeze_layers.value_or(-1)) return Training{.frozen = true};
+    return Training{.lr_factor = std::pow(optimizer.layer_decay.value_or(1), blocks + 1 - depth),
+                    .muon = optimizer.name == OptimizerKind::muon && depth > 0 && depth <= blocks};
+  };
+  for (LayerSpec& layer : layers) layer.head = layer.training = at_depth(layer.block.value_or(-1) + 1);
+  LayerSpec& last = layers.back();
+  last.training = at_depth(blocks + 1);
+  if (use == Use::training && config.model.tie_word_embeddings != true)
+    last.head = {.lr_factor = optimizer.head_lr ? *optimizer.head_lr / optimizer.lr : 1};
 }
 
 }  // namespace
@@ -38,7 +57,8 @@ Job Job::placed(const Placement& placement) const {
 }
 
 std::vector<std::vector<LayerSpec>> Job::chunks_of(int stage) const {
-  const std::vector<LayerSpec> layers = model->layers(config);
+  std::vector<LayerSpec> layers = model->layers(config);
+  set_training(layers, config, use);
   const std::vector<Range> cuts = cut_into_chunks(layers, Index{pipeline.stages} * pipeline.chunks);
   std::vector<std::vector<LayerSpec>> chunks;
   for (std::size_t i = stage; i < cuts.size(); i += pipeline.stages)

@@ -4,10 +4,12 @@
 
 #include <bit>
 #include <cmath>
+#include <sstream>
 #include <utility>
 
 #include "kernels/cuda/backend.hpp"
 #include "lib/base/error.hpp"
+#include "lib/base/text.hpp"
 #include "lib/base/units.hpp"
 #include "lib/engine/summary.hpp"
 #include "lib/nn/initialise.hpp"
@@ -38,6 +40,18 @@ void require_same_config(const World& world, Config config) {
   require_same(world, checksum(config.to_yaml() + (config.profile ? "--profile" : "")), "configs");
 }
 
+// On rank 0, in the order of the ranks.
+std::vector<std::string> gather_messages(const World& world, const std::vector<std::string>& own) {
+  std::string lines;
+  for (const std::string& message : own) lines += escape_line(message) + '\n';
+  std::vector<std::string> all;
+  for (const std::string& text : world.gather(lines)) {
+    std::istringstream stream(text);
+    for (std::string line; std::getline(stream, line);) all.push_back(line);
+  }
+  return all;
+}
+
 }  // namespace
 
 Launch::Launch(const Job& job, const World& world, const Connect& connect, Index other_bytes, LaunchOptions options)
@@ -46,7 +60,7 @@ Launch::Launch(const Job& job, const World& world, const Connect& connect, Index
   Footprint footprint;
   world.together([&] {
     footprint = dry_run(job_, world.rank());  // for the check of a GPU's memory
-    data_checksum_ = data().checksum();
+    data_checksum_ = job.data ? data().checksum() : 0;
   });
   require_same(world, data_checksum_, "data");
   require_same_config(world, config);  // second, since some keys follow the data
@@ -81,11 +95,23 @@ Loader Launch::loader(Use use) {
                          [this](const std::function<void()>& work) { world_.together(work); });
 }
 
-void Launch::check_data() const {
-  world_.together([&] { data().check(world_, data_threads()); });
+void Launch::check_data() {
+  std::vector<std::string> own;
+  world_.together([&] { own = data().check(world_, data_threads()); });
+  const std::vector<std::string> faults = gather_messages(world_, own);
+  std::string problem = faults.size() == 1 ? faults[0] : "";
+  if (faults.size() > 1) {
+    for (const std::string& fault : faults) console_.warn(fault);
+    problem = fmt::format("the {} files above are broken", format_count(std::ssize(faults)));
+  }
+  world_.broadcast(problem);
+  if (!problem.empty()) throw InputError(problem + ". With --set data.skip_broken_images=true, such files are skipped");
 }
 
 void Launch::warn_of_changed_data() {
+  for (const std::string& message : gather_messages(world_, data().replaced_files())) {
+    if (replaced_.insert(message).second) console_.warn(message);
+  }
   std::optional<std::string> own;
   world_.together([&] { own = data().changed_file(); });
   for (const std::string& file : world_.gather(own.value_or(""))) {

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <memory>
+#include <set>
 
 #include "lib/base/checksum.hpp"
 #include "lib/comm/world.hpp"
@@ -21,7 +22,8 @@ struct LaunchOptions {
 // All ranks make one together, and all throw InputError if the job cannot run.
 class Launch {
  public:
-  // The job's data must be open. `other_bytes` is what the caller will need on this rank besides.
+  // The job's data, if it is to have any, must be open. `other_bytes` is what the caller will need on this rank
+  // besides.
   Launch(const Job& job, const World& world, const Connect& connect, Index other_bytes = 0, LaunchOptions options = {});
 
   const Data& data() const { return *job_.data; }
@@ -36,10 +38,12 @@ class Launch {
   // Of the training set or the test set. All ranks must ask it for the same batches.
   Loader loader(Use use);
 
-  // Throws InputError on all ranks if a data file is plainly broken. Each rank looks at its share of them.
-  void check_data() const;
+  // Throws InputError on all ranks if data files are plainly broken, and names them all. Each rank looks at its share
+  // of them.
+  void check_data();
 
-  // Warns, once, if any rank has found a data file overwritten. All ranks call it.
+  // Warns, once, if any rank has found a data file overwritten, and of each that it has had to replace. All ranks call
+  // it.
   void warn_of_changed_data();
 
   // The start-up summary: `warn`, then the mesh, the model and the memory, and then `introduce_inputs`.
@@ -55,6 +59,7 @@ class Launch {
   Console console_;
   Checksum data_checksum_ = 0;
   bool data_changed_ = false;
+  std::set<std::string> replaced_;  // the warnings so far
   Cores cores_;
   Hosts hosts_;
   DeviceSetup device_;

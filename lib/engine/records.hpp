@@ -23,11 +23,12 @@ struct StepRecord {
 };
 
 struct EvalRecord {
-  EvalRecord(const Task& task, const Totals& totals)
+  EvalRecord(const Task& task, const Totals& totals, const Scorer& scorer)
       : loss(totals.loss / totals.targets),
         correct(static_cast<Index>(totals.correct)),
         total(static_cast<Index>(totals.targets)),
-        figures(task.figures(loss)) {}
+        figures(task.figures(loss)),
+        scores(scorer.scores()) {}
 
   double accuracy() const { return static_cast<double>(correct) / static_cast<double>(total); }
 
@@ -38,6 +39,7 @@ struct EvalRecord {
   Index correct;
   Index total;
   Task::Figures figures;
+  Scorer::Scores scores;
 };
 
 // Such as "loss 1.8000  perplexity 6.05".

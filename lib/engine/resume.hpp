@@ -12,6 +12,11 @@ namespace vit {
 inline constexpr const char* kHowToStartAnew =
     "Start a new run with --set output.dir=FOLDER, or replace this one with --overwrite";
 
+// All ranks call this before the data is opened. If `output.dir` holds a run, the keys that this one has not been
+// given, but would read from `model.init_from` or find in the data, take that run's values. So a run stays the same run
+// when a newer version reads those files differently.
+void follow_earlier_run(Config& config, const World& world);
+
 // Throws InputError if `config` differs from the one in the file in a key that makes it another experiment.
 // Returns the file's values for those keys, and for those that set the run's length.
 Config require_same_run(const Config& config, const std::string& earlier_file);

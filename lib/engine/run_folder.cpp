@@ -83,7 +83,11 @@ RunFolder::RunFolder(const Job& job, bool overwrite)
     if (fs::exists(model) && !fs::is_directory(model)) throw std::runtime_error(model.string() + " is not a folder");
     if (overwrite) {
       std::error_code ignored;
-      if (!config.model.init_from || !fs::equivalent(*config.model.init_from, model, ignored)) return;
+      const auto is_own = [&](const fs::path& source) {
+        return fs::equivalent(source, model, ignored) || fs::equivalent(source, folder / kBestFolder, ignored) ||
+               fs::equivalent(source.parent_path(), CheckpointDirectory(folder).folder(), ignored);
+      };
+      if (!config.model.init_from || !is_own(fs::canonical(*config.model.init_from, ignored))) return;
       throw InputError(fmt::format("{}, which --overwrite would remove. Give the new run another output.dir",
                                    config.quote("model.init_from")));
     }
@@ -112,6 +116,8 @@ void RunFolder::protect_files() const {
   };
   const bool has_config = fs::exists(folder / kConfigFile);
   if (has_model_ && (!has_config || model_step_ == 0)) refuse("a model that is damaged or is not a run's");
+  if (!has_model_ && config_.train.metric_for_best_model && fs::exists(folder / kBestFolder / kWeightsFile))
+    refuse("a best model");
   if (has_model_) require_same_run(config_, folder / kConfigFile);
   if (fs::exists(folder / kEventFile) || (has_config && metrics_)) return;
   if (has_config) refuse("a config.yaml that is not a run's");
@@ -149,6 +155,7 @@ void RunFolder::remove_results() const {
   const fs::path folder = config_.output.dir;
   if (overwrite_) {
     remove_model(model_path(config_));
+    if (fs::exists(folder / kBestFolder / kScoreFile)) remove_model(folder / kBestFolder);
     CheckpointDirectory(folder).clear();
   }
   for (const char* name : {kRanksFile, kConfusionFile, kTraceFile}) fs::remove(folder / name);

@@ -9,10 +9,13 @@
 
 namespace vit {
 
-Index count_parameters(const Job& job) {
+Index count_parameters(const Job& job, Counted counted) {
   Index count = 0;
   for (const auto& stage : job.parameters()) {
-    for (const ParameterSpec& spec : stage) count += spec.is_copy ? 0 : spec.rows.size() * spec.cols.size();
+    for (const ParameterSpec& spec : stage) {
+      if (!spec.is_copy && (counted == Counted::all || !spec.training.frozen))
+        count += spec.rows.size() * spec.cols.size();
+    }
   }
   return count;
 }
@@ -40,14 +43,16 @@ std::string summarise(const Job& job, const std::vector<Footprint>& stages, Deta
   layout += job.model->layout_note(config, mesh, detail);
 
   const ModelConfig& model = config.model;
+  const std::string frozen =
+      model.freeze_layers ? fmt::format(" ({} train)", format_count(count_parameters(job, Counted::trained))) : "";
   const Footprint& most = *std::max_element(stages.begin(), stages.end(),
                                             [](const auto& a, const auto& b) { return a.memory() < b.memory(); });
   return fmt::format(
       "mesh     {}\n"
-      "model    {} parameters: {}, width {}, {}, MLP {}, {} tokens{}\n"
+      "model    {} parameters{}: {}, width {}, {}, MLP {}, {} tokens{}\n"
       "batch    {} in {}, {}\n"
       "memory   {} per rank: parameters {}, gradients {}, optimizer {}, activations {}, buffers {}",
-      layout, format_count(count_parameters(job)), counted(model.num_hidden_layers, "layer"), model.hidden_size,
+      layout, format_count(count_parameters(job)), frozen, counted(model.num_hidden_layers, "layer"), model.hidden_size,
       counted(model.num_attention_heads, "head"), model.intermediate_size, job.model->stream(config).tokens,
       job.model->size_note(config), counted(config.train.batch_size, job.task().words().sample),
       counted(job.pipeline.microbatches, "microbatch", "microbatches") +

@@ -13,7 +13,8 @@ namespace vit {
 // The first rank of each pipeline stage, which has that stage's largest shards.
 std::vector<Footprint> dry_run_stages(const Job& job);
 
-Index count_parameters(const Job& job);
+enum class Counted : std::uint8_t { all, trained };
+Index count_parameters(const Job& job, Counted counted = Counted::all);
 
 // The mesh, the model, the batch, and the memory of the fullest rank, a line each.
 std::string summarise(const Job& job, const std::vector<Footprint>& stages, Detail detail);

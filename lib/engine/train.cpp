@@ -13,6 +13,8 @@
 #include "lib/checkpoint/saver.hpp"
 #include "lib/checkpoint/write_plan.hpp"
 #include "lib/config/run_files.hpp"
+#include "lib/engine/best_model.hpp"
+#include "lib/engine/data_wait.hpp"
 #include "lib/engine/evaluation.hpp"
 #include "lib/engine/profiler.hpp"
 #include "lib/engine/ranks_file.hpp"
@@ -48,8 +50,9 @@ Found open_folder(const Job& job, const World& world, bool overwrite, std::optio
 
 std::string saving_times(const Config& config) {
   const CheckpointConfig& checkpoint = config.checkpoint;
-  std::vector<std::string> times{"after each epoch"};
-  if (config.train.eval_every_steps) times.emplace_back("before each evaluation");
+  std::vector<std::string> times{checkpoint.every_epochs == 1 ? "after each epoch"
+                                                              : "every " + counted(checkpoint.every_epochs, "epoch")};
+  if (config.train.eval_every_steps && checkpoint.every_epochs == 1) times.emplace_back("before each evaluation");
   if (checkpoint.every_steps) times.push_back("every " + counted(*checkpoint.every_steps, "step"));
   if (checkpoint.every_minutes) times.push_back(fmt::format("every {:g} min", *checkpoint.every_minutes));
   return fmt::format("{}", fmt::join(times, ", and "));
@@ -64,7 +67,10 @@ class Run {
         overwrite_(overwrite),
         directory_(config_.output.dir),
         found_(open_folder(job, world, overwrite, folder_)),
-        plan_(make_write_plan(job.parameters(), job.mesh, Optimizer::slot_names(config_.optimizer, config_.train))),
+        plan_(make_write_plan(job.parameters(), job.mesh,
+                              [this](const Training& training) {
+                                return Optimizer::slot_names(config_.optimizer, config_.train, training);
+                              })),
         launch_(job, world, world.connector(), 0,
                 {.first_weights = found_.checkpoints.empty(),
                  .host_bytes = Saver::buffer_bytes(config_, plan_, world.rank())}),
@@ -73,7 +79,9 @@ class Run {
         training_(launch_.loader(Use::training)),
         test_(launch_.loader(Use::evaluation)),
         last_step_(std::min(config_.train.planned_steps(training_.batches_per_epoch()),
-                            config_.train.max_steps.value_or(kMostSteps))) {}
+                            config_.train.max_steps.value_or(kMostSteps))),
+        steps_between_evaluations_(config_.train.steps_between_evaluations(training_.batches_per_epoch())),
+        best_(config_, world, !found_.checkpoints.empty() || found_.model_step > 0) {}
 
   Outcome go() {
     const Clock::time_point start = Clock::now();
@@ -81,6 +89,13 @@ class Run {
     if (!found_.checkpoints.empty()) {
       directory_.require_shared(world_);  // or parts that a rank cannot see would be taken for damage
       step_ = resume(config_, world_, launch_, found_.checkpoints, training_.batches_per_epoch());
+    }
+    saved_step_ = step_;
+    if (found_.model_step >= step_ && best_.is_out_of_patience(found_.model_step, steps_between_evaluations_)) {
+      console_.say(
+          fmt::format("this run has stopped early, at step {}, and {}. Raise train.early_stopping_patience to go on",
+                      found_.model_step, best_.text()));
+      return Outcome::done;
     }
     if (finished()) {
       console_.say(fmt::format(
@@ -99,14 +114,12 @@ class Run {
                                directory_.path(step_), overwrite_ ? " without --overwrite" : ""));
       return Outcome::stopped;
     }
-    worker_.optimizer().with_ema([&] {
-      export_model(model, folder_ ? folder_->hub_files() : HubFiles{}, step_, job_.parameters(), worker_.context(),
-                   world_);
-    });
+    export_to(model, hub_files());
     std::array peak{peak_resident_bytes()};
     world_.max(peak);
     console_.say(fmt::format("done in {}, with at most {} resident on a rank; the model is in {}",
                              format_duration(seconds_since(start)), format_bytes(peak[0]), model));
+    if (best_.step() > 0) console_.say(best_.text());
     if (const std::optional<std::string> note = job_.model->export_note(config_)) console_.say(*note);
     return Outcome::done;
   }
@@ -115,6 +128,13 @@ class Run {
   static constexpr Index kMostSteps = std::numeric_limits<std::uint32_t>::max();
 
   const char* length_key() const { return config_.train.steps ? "train.steps" : "train.epochs"; }
+
+  HubFiles hub_files() const { return folder_ ? folder_->hub_files() : HubFiles{}; }
+
+  void export_to(const std::string& folder, const HubFiles& files) {
+    worker_.optimizer().with_ema(
+        [&] { export_model(folder, files, step_, job_.parameters(), worker_.context(), world_); });
+  }
 
   // The model is the last thing that a run writes.
   bool finished() const {
@@ -149,9 +169,10 @@ class Run {
     world_.max({&evaluated, 1});
     evaluated_ = step_ == 0 || evaluated != 0;
     plan_.data = launch_.data_checksum();
+    plan_.targets = launch_.data().targets_checksum();
     saver_.emplace(config_, world_, launch_.backend(), plan_,
                    tensors_to_write(plan_, world_.rank(), worker_.context().parameters, worker_.optimizer().slots()),
-                   [this] { folder_->sync(); });
+                   hub_files(), [this] { folder_->sync(); });
     launch_.introduce();
     if (folder_) introduce(history);
   }
@@ -198,9 +219,13 @@ class Run {
     for (Clock::time_point start = Clock::now();;) {
       if (!evaluated_ && is_time_to_evaluate()) {
         const Clock::time_point before = Clock::now();
-        if (const char* signal = evaluate()) return signal;
+        if (const char* signal = evaluate()) {
+          save(Saver::Pace::at_once);
+          return signal;
+        }
         start += Clock::now() - before;
       }
+      if (step_ < last_step_ && best_.is_out_of_patience(step_, steps_between_evaluations_)) stop_early();
       if (step_ >= last_step_) return nullptr;
       train_step(start);
       profiler_.report_if_due(step_ == last_step_);
@@ -212,15 +237,23 @@ class Run {
       if (signal != nullptr) return signal;
     }
   } catch (const InputError&) {  // a data file cannot be read
-    saver_->finish();
+    save(Saver::Pace::at_once);
     throw;
+  }
+
+  void stop_early() {
+    console_.say(fmt::format("stopping early, after {} without a better {}",
+                             counted(config_.train.early_stopping_patience.value_or(0), "evaluation"),
+                             config_.show("train.metric_for_best_model")));
+    last_step_ = step_;
+    save(Saver::Pace::at_once);
+    write_ranks_file(job_, world_, launch_, last_step_);
+    if (folder_) folder_->sync();
   }
 
   bool ends_epoch() const { return step_ % training_.batches_per_epoch() == 0; }
 
-  bool is_time_to_evaluate() const {
-    return step_ >= last_step_ || step_ % config_.train.eval_every_steps.value_or(training_.batches_per_epoch()) == 0;
-  }
+  bool is_time_to_evaluate() const { return step_ >= last_step_ || step_ % steps_between_evaluations_ == 0; }
 
   bool is_time_to_save() const {
     const std::optional<double>& minutes = config_.checkpoint.every_minutes;
@@ -231,12 +264,19 @@ class Run {
 
   // Only steps overlap the writing, so the checkpoint before an evaluation is committed at once.
   void save_if_due(bool stopping) {
-    const bool at_once = stopping || ends_epoch() || is_time_to_evaluate();
+    const Index epochs = config_.checkpoint.every_epochs;
+    const bool at_once =
+        stopping || step_ % (epochs * training_.batches_per_epoch()) == 0 || (epochs == 1 && is_time_to_evaluate());
     if (!at_once && step_ % config_.checkpoint.every_steps.value_or(kMostSteps) != 0 && !is_time_to_save())
       return saver_->advance();
     warn_of_changed_files();
+    save(at_once ? Saver::Pace::at_once : Saver::Pace::overlapped);
+  }
+
+  void save(Saver::Pace pace) {
+    if (std::exchange(saved_step_, step_) == step_) return saver_->finish();
     const LossScale& scale = worker_.loss_scale();
-    saver_->save({step_, scale.value(), scale.calm_steps()}, at_once ? Saver::Pace::at_once : Saver::Pace::overlapped);
+    saver_->save({step_, scale.value(), scale.calm_steps()}, pace);
     saved_ = Clock::now();
   }
 
@@ -247,7 +287,8 @@ class Run {
   }
 
   void train_step(Clock::time_point start) {
-    const Batch& batch = training_.get(step_++);
+    const Batch& batch = training_.get(step_);
+    ++step_;
     StepRecord record{.step = step_,
                       .epoch = ceil_div(step_, training_.batches_per_epoch()),
                       .lr = learning_rate(config_, training_.batches_per_epoch(), step_)};
@@ -263,6 +304,7 @@ class Run {
     record.seconds = seconds_since(start);
     if (folder_) folder_->record(record);
     console_.progress(job_.task(), record, last_step_);
+    if (const auto line = data_wait_.note(world_, batch.seconds, record.seconds)) console_.say(*line);
   }
 
   // Returns a signal that has come meanwhile, unless the run is complete.
@@ -277,7 +319,12 @@ class Run {
     worker_.optimizer().with_ema([&] { totals = vit::evaluate(job_, world_, worker_, test_, *scorer, stop); });
     if (signal != nullptr && static_cast<Index>(totals.targets) < test_.targets()) return signal;
     check(totals, "test loss");
-    const EvalRecord record(job_.task(), totals);
+    const EvalRecord record(job_.task(), totals, *scorer);
+    if (best_.offer(step_, record)) {
+      HubFiles files = hub_files();
+      files[kScoreFile] = best_.record_text();
+      export_to(best_.path(), files);
+    }
     if (folder_) folder_->record(step_, record, *scorer);
     if (folder_ && step_ >= last_step_) folder_->sync();  // before the model says that the run has finished
     console_.say(
@@ -319,7 +366,11 @@ class Run {
   Loader training_;
   Loader test_;
   Index last_step_;
+  Index steps_between_evaluations_;
+  BestModel best_;
+  DataWait data_wait_;
   Index step_ = 0;  // the last that was taken
+  Index saved_step_ = 0;
   bool evaluated_ = true;
   bool has_history_ = true;
   Clock::time_point saved_;  // when the last checkpoint was begun, or the steps were

@@ -46,7 +46,9 @@ Shards download(Worker& worker, Tensor Parameter::*tensor, float scale = 1) {
   Shards shards;
   const Parameters& parameters = worker.context().parameters;
   for (const Parameter& parameter : parameters.all()) {
-    for (float& value : shards.emplace_back(parameters.download(parameter.*tensor))) value /= scale;
+    const Tensor& own = parameter.*tensor;  // a frozen parameter's gradient counts as zero
+    shards.push_back(own.given() ? parameters.download(own) : std::vector<float>(parameter.value.size()));
+    for (float& value : shards.back()) value /= scale;
   }
   return shards;
 }

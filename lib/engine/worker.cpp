@@ -12,7 +12,7 @@ namespace {
 
 std::vector<Arena> make_replay(const Job& job, Backend& backend, Index bytes) {
   std::vector<Arena> arenas;
-  const bool replays = job.config.parallel.recompute || job.use == Use::evaluation;
+  const bool replays = job.config.parallel.recompute || job.config.model.freeze_layers || job.use == Use::evaluation;
   for (int i = 0; replays && i < job.slices.count(); ++i) arenas.emplace_back(backend, bytes);
   return arenas;
 }
@@ -60,7 +60,7 @@ Worker::Worker(const Job& job, int rank, Backend& backend, Connect connect, cons
       data_sets_(backend) {
   for (const std::vector<LayerSpec>& layers : job.chunks_of(pipeline_.index()))
     chunks_.emplace_back(context_, layers, replay_);
-  context_.allocate(job.use == Use::training);
+  context_.allocate();
   if (job.use == Use::training) optimizer_.emplace(context_, job.config.optimizer, job.config.train);
 
   // A smaller batch, or a later microbatch, never gives a rank a larger shard.
@@ -73,6 +73,9 @@ Worker::Worker(const Job& job, int rank, Backend& backend, Connect connect, cons
   const Range classes = context_.place.shard({0, batch_shape_.logits}, logits_layout(context_.place).features);
   const bool has_head = pipeline_.index() + 1 == pipeline_.size();
   inputs_.logits = context_.storage.take(most.samples.size(), has_head ? classes.size() : 0, DType::f32);
+  if (job.config.embeddings)
+    inputs_.embeddings =
+        context_.storage.take(most.samples.size(), has_head ? stream_.features().size() : 0, DType::f32);
 
   const StageSchedule& stage = (job.use == Use::training ? job.training : job.evaluation)[pipeline_.index()];
   const Index stream_rows = stream_.rows(microbatch(most.samples, 0)).size();
@@ -161,7 +164,7 @@ Totals Worker::evaluate(Loader& loader, const std::function<bool(const Batch&, c
     prefetch(loader);
     if (!inspect) continue;
     read_totals();  // so that a rank with no logits has finished its traffic too, before the caller waits for others
-    if (!inspect(batch, context_.parameters.download(inputs_.logits.row_range({0, inputs_.positions.size()})))) break;
+    if (!inspect(batch, download_rows(inputs_.logits))) break;
   }
   everyone_.run(all_reduce(context_.totals));
   return read_totals();
@@ -170,7 +173,12 @@ Totals Worker::evaluate(Loader& loader, const std::function<bool(const Batch&, c
 void Worker::evaluate(const Batch& batch) {
   load(batch);
   context_.run(Zero{inputs_.logits});
+  if (inputs_.embeddings.given()) context_.run(Zero{inputs_.embeddings});
   captured_graph(batch, false)([this] { execute(job_.evaluation, false); });
+}
+
+std::vector<float> Worker::download_rows(const Tensor& results) const {
+  return context_.parameters.download(results.row_range({0, inputs_.positions.size()}));
 }
 
 Totals Worker::read_totals() {

@@ -64,7 +64,8 @@ class Worker {
   // After each batch, `inspect` gets this rank's part of the logits, laid out as `Inputs::logits`, and returns whether
   // to go on.
   Totals evaluate(Loader& loader, const std::function<bool(const Batch&, const std::vector<float>&)>& inspect = {});
-  void evaluate(const Batch& batch);  // adds to the totals
+  void evaluate(const Batch& batch);                                                   // adds to the totals
+  std::vector<float> embeddings() const { return download_rows(inputs_.embeddings); }  // of the last batch
 
  private:
   struct Tape {
@@ -80,6 +81,7 @@ class Worker {
   const CapturedGraph& captured_graph(const Batch& batch, bool training);
   void execute(const Schedule& schedule, bool training);
   void run(const StageTask& task, bool training);
+  std::vector<float> download_rows(const Tensor& results) const;
   Totals read_totals();
 
   const Job& job_;
@@ -87,7 +89,7 @@ class Worker {
   Group& pipeline_;
   Group& everyone_;
   StreamShard stream_;
-  std::vector<Arena> replay_;  // for each slice, under `recompute`
+  std::vector<Arena> replay_;  // for each slice, under `recompute` or with frozen layers
   BatchShape batch_shape_;
   std::vector<ModelChunk> chunks_;
   std::optional<Optimizer> optimizer_;

@@ -4,12 +4,11 @@
 
 #include <filesystem>
 
-#include <fmt/ranges.h>
 #include "lib/base/error.hpp"
-#include "lib/base/text.hpp"
+#include "lib/base/file.hpp"
 #include "lib/config/run_files.hpp"
 #include "lib/config/values.hpp"
-#include "lib/models/common/hub_json.hpp"
+#include "lib/models/model_folder.hpp"
 #include "lib/models/registry.hpp"
 
 namespace vit {
@@ -18,35 +17,6 @@ namespace {
 namespace fs = std::filesystem;
 
 constexpr Index kBatchSize = 32;  // enough rows for the matmuls, and little memory for a large model
-
-bool has(const fs::path& path) {
-  std::error_code ignored;
-  return fs::exists(path, ignored);
-}
-
-// A run's exported model, or else the folder itself.
-std::string model_in(const std::string& folder) {
-  const fs::path exported = fs::path(folder) / kModelFolder;
-  return has(exported / kModelFile) ? exported.string() : folder;
-}
-
-// Sets the keys that are still open from a model's folder, `model.type` first.
-void follow_model_folder(Config& config, const std::string& folder) {
-  const std::string path = fs::path(folder) / kModelFile;
-  const nlohmann::json json = read_hub_json(path);
-  const std::string type = text_of(json.value("model_type", nlohmann::json(config.model.type)));
-  const auto model = std::ranges::find_if(all_models(), [&](const Model* one) { return one->reads(type); });
-  if (model == all_models().end()) {
-    std::vector<std::string> types;
-    for (const Model* one : all_models()) types.push_back(one->type());
-    throw InputError(
-        fmt::format("{}: model_type must be one of {}, and is \"{}\"", path, fmt::join(types, ", "), printable(type)));
-  }
-  fill_in(config, {{"model.type", path, Setting::Form::scalar, {(*model)->type()}}});
-  if (config.model.type != (*model)->type())
-    throw InputError(fmt::format("{}, but the model in {} is a {}", config.quote("model.type"), folder, type));
-  (*model)->follow_folder(config, folder, json);
-}
 
 std::vector<std::string> keys_of(const Model& model) {
   std::vector<std::string> names = model.shared_keys();
@@ -67,32 +37,62 @@ void complete(Config& config) {
   model_of(config).complete(config);
 }
 
-bool has_model(const std::string& folder) { return has(fs::path(model_in(folder)) / kModelFile); }
-
 fs::path choose_folder(Config& config) {
-  const bool in_output = has_model(config.output.dir);
+  const bool in_output = find_model(config.output.dir).has_value();
   if (!in_output && !config.model.init_from) {
-    throw InputError(fmt::format(
-        "{}, which holds no model; a run writes it at its end. Give a run's or a model's folder with --model FOLDER",
-        config.quote("output.dir")));
+    throw InputError(
+        fmt::format("{}, which holds no model or checkpoint. Give a run's or a model's folder with --model FOLDER",
+                    config.quote("output.dir")));
   }
   if (in_output && config.model.init_from && config.origins.at("model.init_from").starts_with("--set")) {
     config.warnings.push_back(fmt::format(
         "{}, whose model is used in place of model.init_from; --model chooses another", config.quote("output.dir")));
   }
-  if (!in_output && has(fs::path(config.output.dir) / kConfigFile))
+  if (!in_output && stamp_of(fs::path(config.output.dir) / kConfigFile))
     config.warnings.push_back(config.output.dir + " has not written its model yet, so model.init_from's is used");
   return in_output ? config.output.dir : config.model.init_from.value_or("");
 }
 
-// The run's preprocessing is for a model that was exported without it.
-std::vector<Setting> data_settings(const fs::path& run, const Config& config) {
-  std::vector<std::string> keys{"data.mean", "data.std", "data.sequence_length", "data.val_fraction"};
-  if (!config.origins.contains("data.source") && !config.origins.contains("data.path"))
-    keys.insert(keys.end(), {"data.source", "data.path", "data.max_test_images"});
-  std::vector<Setting> settings = read_config_file(run / kConfigFile);
-  std::erase_if(settings, [&](const Setting& setting) { return std::ranges::count(keys, setting.key) == 0; });
-  return settings;
+std::string value_in(const std::vector<Setting>& settings, const char* key) {
+  const auto found = std::ranges::find(settings, key, &Setting::key);
+  return found != settings.end() && found->items.size() == 1 ? found->items[0] : "";
+}
+
+// A relative `data.path` starts from where the run was launched, which its `output.dir` gives away.
+fs::path data_of_run(const fs::path& run, const std::vector<Setting>& settings) {
+  const fs::path path = value_in(settings, "data.path");
+  const fs::path output = (fs::path(value_in(settings, "output.dir")) / "").lexically_normal().parent_path();
+  std::error_code ignored;
+  fs::path start = fs::canonical(run, ignored);
+  for (auto levels = std::distance(output.begin(), output.end()); levels > 0; --levels) start = start.parent_path();
+  const bool is_elsewhere =
+      output.is_relative() && fs::equivalent(start / output, run, ignored) && !fs::equivalent(start, ".", ignored);
+  return is_elsewhere && fs::exists(start / path, ignored) ? start / path : path;
+}
+
+// The run's preprocessing is for a model that was exported without it. Its data is used unless other data is given, and
+// is then split as the run has split it.
+void follow_run(Config& config, const fs::path& run, bool gives_defaults, RunData use) {
+  std::vector<Setting> all = read_config_file(run / kConfigFile);
+  const fs::path data = data_of_run(run, all);
+  std::erase_if(all, [](const Setting& setting) { return setting.key == "data.path"; });
+  if (!data.empty()) all.push_back({"data.path", run / kConfigFile, Setting::Form::scalar, {data}});
+  if (value_in(all, "data.folder_version").empty())
+    all.push_back({"data.folder_version", run / kConfigFile, Setting::Form::scalar, {"1"}});
+  const auto take = [&](std::initializer_list<std::string_view> keys) {
+    std::vector<Setting> settings = all;
+    std::erase_if(settings, [&](const Setting& setting) { return std::ranges::count(keys, setting.key) == 0; });
+    fill_in(config, settings);
+  };
+  if (gives_defaults) take({"data.mean", "data.std", "data.sequence_length", "data.val_fraction"});
+  if (use == RunData::unused) return;
+  if (gives_defaults && !config.origins.contains("data.source") && !config.origins.contains("data.path"))
+    take({"data.source", "data.path", "data.max_test_images"});
+  std::error_code ignored;
+  config.trained_on_data = fs::equivalent(data, config.data.path, ignored);
+  if (config.trained_on_data)
+    take({"data.val_fraction", "data.eval_split", "data.skip_broken_images", "data.skipped_images",
+          "data.folder_version", "data.jpeg_draft"});
 }
 
 // A config that is borrowed for its layout may bring keys that fit the model's shapes, and yet change its answers.
@@ -104,7 +104,9 @@ void warn_of_overrides(Config& config, const std::string& model) {
                                 "model.layer_norm_eps",
                                 "data.mean",
                                 "data.std",
-                                "data.resample"};
+                                "data.resample",
+                                "data.crop_pct",
+                                "data.crop_mode"};
   for (const Key& key : model_of(config).new_keys()) keys.push_back(key.name);
   for (const std::string& key : keys) {
     if (own.origins.contains(key) && own.show(key) != config.show(key))
@@ -118,29 +120,27 @@ Config load_config(const std::optional<std::string>& file, const std::vector<std
   all_models();  // whose keys the config may use
   Config config = given_config(file, overrides);
   if (config.model.init_from) {
-    config.model.init_from = model_in(*config.model.init_from);
+    config.model.init_from = require_model(*config.model.init_from);
     follow_model_folder(config, *config.model.init_from);
   }
   complete(config);
-  check_schedule(config);
+  complete_training(config);
   warn_of_doubtful_keys(config);
   return config;
 }
 
 Config load_trained_config(const std::optional<std::string>& file, const std::vector<std::string>& overrides,
-                           const std::optional<std::string>& folder) {
+                           const std::optional<std::string>& folder, RunData use) {
   all_models();
   Config config = given_config(file, overrides);
   const fs::path chosen = folder ? fs::path(values::expand_home(*folder)) : choose_folder(config);
-  if (!has_model(chosen)) {
-    throw InputError(fmt::format("{}: there is no model here, as {} or model/{}; a run writes it at its end",
-                                 chosen.string(), kModelFile, kModelFile));
-  }
-  const std::string model = model_in(chosen);
+  const std::string model = require_model(chosen);
   config.model.init_from = model;
   config.origins.erase("model.num_labels");
   follow_model_folder(config, model);
-  if (model != chosen && has(chosen / kConfigFile)) fill_in(config, data_settings(chosen, config));
+  const bool is_run = model != chosen && stamp_of(chosen / kConfigFile);
+  if (const std::optional<std::string> run = is_run ? chosen.string() : run_of(model))
+    follow_run(config, *run, is_run || fs::canonical(model).filename() != kModelFolder, use);
   complete(config);
   warn_of_overrides(config, model);
 

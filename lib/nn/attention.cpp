@@ -32,10 +32,8 @@ AttentionBranch::AttentionBranch(Context& context, StreamShape stream, const Att
                       {spec.key_heads, (spec.group + 2) * spec.head_dim})),
       attention_(make_attention(
           context, {qkv_.plan().y, spec.key_heads, spec.head_dim, tokens_, tokens_, spec.group, spec.causal})),
-      out_(
-          make_dense(context, spec.out, Half::second, {spec.key_heads, spec.group * spec.head_dim}, {stream.features})),
+      out_(context, stream, spec.out, {spec.key_heads, spec.group * spec.head_dim}),
       probability_dropout_(context, stream, spec.probability_dropout),
-      dropout_(context, stream, spec.dropout, spec.drop_path),
       rope_(make_rope(context, spec, context.place.shard(tokens_, qkv_.plan().y.tokens))) {}
 
 void AttentionBranch::rotate(const Tensor& qkv, bool inverse) const {
@@ -52,8 +50,8 @@ AttentionBranch::Saved AttentionBranch::forward(const Pass& pass, const Tensor& 
   const Tensor qkv = qkv_.forward(rows, saved.input, attention_->saves_qkv() ? pass.tape : scratch, context_.compute);
   rotate(qkv, false);
   saved.attention = attention_->forward(pass.samples, {qkv, qkv}, probability_dropout_.during(pass), pass.tape);
-  saved.mixed = out_.input(rows, saved.attention.out, pass.tape);
-  out_.forward(rows, saved.mixed, scratch, context_.compute, dropout_.add_to(pass, tokens_, stream));
+  saved.out = out_.save(pass, tokens_, saved.attention.out);
+  out_.add_to(pass, tokens_, saved.out, stream);
   return saved;
 }
 
@@ -61,8 +59,7 @@ void AttentionBranch::backward(const Pass& pass, const Saved& saved, const Copy&
                                const Tensor& d_stream) const {
   const Arena::Scope scope(context_.scratch());
   const Rows rows{pass.samples, tokens_};
-  const Tensor d_branch = gradient.to.given() ? gradient.to : d_stream;
-  const Tensor d_mixed = out_.backward(rows, saved.mixed, d_branch, context_.compute, pass.stash);
+  const Tensor d_mixed = out_.backward(pass, tokens_, saved.out, d_stream, gradient);
   const Tensor d_qkv = attention_->backward(saved.attention, d_mixed).keys;
   rotate(d_qkv, true);
   const Tensor d_normed = qkv_.backward(rows, saved.input, d_qkv, context_.compute, pass.stash);

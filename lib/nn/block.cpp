@@ -47,10 +47,10 @@ void BlockSpec::set_dropouts(Index seed, Index number, double hidden, double pro
     return DropoutSpec{{static_cast<std::uint64_t>(seed), purpose, static_cast<std::uint32_t>(number)}, probability};
   };
   attention.probability_dropout = spec(Purpose::attention_dropout, probabilities);
-  attention.dropout = spec(Purpose::attention_output_dropout, hidden);
-  attention.drop_path = spec(Purpose::attention_path, path);
-  mlp.dropout = spec(Purpose::mlp_dropout, hidden);
-  mlp.drop_path = spec(Purpose::mlp_path, path);
+  attention.out.dropout = spec(Purpose::attention_output_dropout, hidden);
+  attention.out.drop_path = spec(Purpose::attention_path, path);
+  mlp.down.dropout = spec(Purpose::mlp_dropout, hidden);
+  mlp.down.drop_path = spec(Purpose::mlp_path, path);
 }
 
 double BlockSpec::multiplications() const {

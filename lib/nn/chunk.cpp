@@ -8,27 +8,29 @@ namespace vit {
 ModelChunk::ModelChunk(Context& context, std::span<const LayerSpec> layers, std::span<Arena> replay)
     : context_(context), replay_(replay) {
   for (const LayerSpec& spec : layers) {
-    context.parameters.begin_layer(spec.block);
-    layers_.push_back({spec.make(context), spec.block && !replay.empty()});
+    context.parameters.begin_layer({spec.block, spec.training, spec.head});
+    layers_.push_back(
+        {spec.make(context), spec.is_frozen(), !spec.is_frozen() && spec.block && context.parallel.recompute});
   }
 }
 
 void ModelChunk::forward(const Pass& pass, const Tensor& stream, Saved& saved) const {
   saved.resize(layers_.size());
   for (std::size_t i = 0; i < layers_.size(); ++i) {
-    const auto& [layer, is_replayed] = layers_[i];
-    if (is_replayed && pass.training) {
+    const auto& [layer, is_frozen, is_recomputed] = layers_[i];
+    if (is_recomputed && pass.training) {
       saved[i].input = pass.tape.take(stream.rows, stream.cols, stream.dtype);
       context_.run(Copy{.from = stream, .to = saved[i].input});
     }
-    layer->forward(is_replayed ? on_replay(pass) : pass, stream, saved[i].record);
+    layer->forward(is_frozen || is_recomputed ? on_replay(pass) : pass, stream, saved[i].record);
   }
 }
 
 void ModelChunk::backward(const Pass& pass, const Tensor& d_stream, Saved& saved) const {
   for (std::size_t i = layers_.size(); i-- > 0;) {
-    const auto& [layer, is_replayed] = layers_[i];
-    if (is_replayed) layer->recompute(on_replay(pass), saved[i].input, saved[i].record);
+    const auto& [layer, is_frozen, is_recomputed] = layers_[i];
+    if (is_frozen) return;  // and so are all before it
+    if (is_recomputed) layer->recompute(on_replay(pass), saved[i].input, saved[i].record);
     layer->backward(pass, saved[i].record, d_stream);
   }
 }

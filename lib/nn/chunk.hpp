@@ -15,8 +15,8 @@ class ModelChunk {
   };
   using Saved = std::vector<SavedLayer>;
 
-  // With a `replay` arena for each slice, a block's activations live there, and only while the block runs. Backward
-  // then computes them again.
+  // `replay` has an arena for each slice, where a layer's activations live only while the layer runs. Frozen layers use
+  // it, since backward stops before them. Under `recompute` all blocks do, and backward computes them again.
   ModelChunk(Context& context, std::span<const LayerSpec> layers, std::span<Arena> replay);
 
   Range inputs_of(Range samples) const { return layers_.front().layer->inputs_of(samples); }
@@ -27,7 +27,8 @@ class ModelChunk {
  private:
   struct Entry {
     std::unique_ptr<Layer> layer;
-    bool is_replayed;
+    bool is_frozen;
+    bool is_recomputed;
   };
 
   Pass on_replay(const Pass& pass) const;

@@ -8,6 +8,7 @@ Linear make_dense(Context& context, const DenseSpec& spec, const MatmulPlan& pla
   ParameterSpec bias = plan.bias_spec(spec.name + ".bias");
   weight.initial.deviation = spec.deviation;
   weight.hub = spec.hub;
+  weight.in_head = bias.in_head = spec.in_head;
   bias.hub.parts = spec.hub.parts;
   for (HubLayout::Part& part : weight.hub.parts) part.tensor += ".weight";
   for (HubLayout::Part& part : bias.hub.parts) part.tensor += ".bias";

@@ -10,6 +10,7 @@ struct DenseSpec {
   double deviation;  // of the initial weight. The bias starts at zero
   bool bias = true;
   HubLayout hub;
+  bool in_head = false;
 };
 
 Linear make_dense(Context& context, const DenseSpec& spec, const MatmulPlan& plan,

@@ -15,6 +15,7 @@ struct Inputs {
   Tensor samples;             // one Sample a row
   Tensor bytes;               // what else the first layer reads, in a form that the task and the model agree on
   Tensor logits;              // f32 [samples, this rank's classes], where evaluation leaves the rows that it computes
+  Tensor embeddings;          // optional, f32 [samples, this rank's features]: likewise, for each sample's vector
 
   const Sample* from(Index position) const {
     return samples.row<Sample>((position - positions.begin) * rows_per_sample);
@@ -64,6 +65,10 @@ struct LayerSpec {
   std::function<std::unique_ptr<Layer>(Context&)> make;
   std::optional<Index> block;   // its number, if it is a transformer block
   double cost = block ? 1 : 0;  // its FLOPs over those of a block, for balancing pipeline stages
+  Training training;            // the job sets these two, as in LayerTraits
+  Training head;
+
+  bool is_frozen() const { return training.frozen && head.frozen; }
 };
 
 }  // namespace vit

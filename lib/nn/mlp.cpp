@@ -7,8 +7,7 @@ MlpBranch::MlpBranch(Context& context, StreamShape stream, const MlpSpec& spec)
       gelu_(spec.gelu),
       norm_(context, spec.norm, residual_layout(context.place), stream.features),
       up_(make_dense(context, spec.up, Half::first, {stream.features}, {spec.width, spec.gelu ? 1 : 2})),
-      down_(make_dense(context, spec.down, Half::second, {spec.width}, {stream.features})),
-      dropout_(context, stream, spec.dropout, spec.drop_path) {}
+      down_(context, stream, spec.down, {spec.width}) {}
 
 MlpBranch::Saved MlpBranch::activate(const Pass& pass, Range tokens, const Tensor& stream) const {
   const Rows rows{pass.samples, tokens};
@@ -20,30 +19,22 @@ MlpBranch::Saved MlpBranch::activate(const Pass& pass, Range tokens, const Tenso
   saved.hidden = up_.forward(rows, saved.input, pass.tape, context_.compute,
                              gelu_ ? Gelu{.form = *gelu_, .y = activation} : Epilogue{});
   if (!gelu_) context_.run(SwiGlu{saved.hidden, activation});
-  saved.activation = down_.input(rows, activation, pass.tape);
+  saved.down = down_.save(pass, tokens, activation);
   return saved;
-}
-
-void MlpBranch::add_to(const Pass& pass, Range tokens, const Saved& saved, const Tensor& stream) const {
-  const Arena::Scope scope(context_.scratch());
-  down_.forward({pass.samples, tokens}, saved.activation, context_.scratch(), context_.compute,
-                dropout_.add_to(pass, tokens, stream));
 }
 
 void MlpBranch::backward(const Pass& pass, Range tokens, const Saved& saved, const Tensor& d_stream,
                          const Copy& next) const {
   const Arena::Scope scope(context_.scratch());
   const Rows rows{pass.samples, tokens};
-  const Tensor d_branch = dropout_.branch_gradient(pass, tokens, d_stream);
-  const Tensor d_hidden = backward_to_hidden(pass, rows, saved, d_branch);
+  const Tensor d_hidden = backward_to_hidden(pass, tokens, saved, d_stream);
   const Tensor d_normed = up_.backward(rows, saved.input, d_hidden, context_.compute, pass.stash);
   norm_.backward(saved.norm, d_normed, d_stream, next);
 }
 
-Tensor MlpBranch::backward_to_hidden(const Pass& pass, const Rows& rows, const Saved& saved,
-                                     const Tensor& d_branch) const {
-  const Tensor gradient = down_.backward(rows, saved.activation, d_branch, context_.compute, pass.stash,
-                                         gelu_ ? GeluBackward{*gelu_, saved.hidden} : Epilogue{});
+Tensor MlpBranch::backward_to_hidden(const Pass& pass, Range tokens, const Saved& saved, const Tensor& d_stream) const {
+  const Tensor gradient =
+      down_.backward(pass, tokens, saved.down, d_stream, {}, gelu_ ? GeluBackward{*gelu_, saved.hidden} : Epilogue{});
   if (gelu_) return gradient;
   context_.run(SwiGluBackward{saved.hidden, gradient, saved.hidden});
   return saved.hidden;

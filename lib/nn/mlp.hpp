@@ -1,7 +1,6 @@
 #pragma once
 
-#include "lib/nn/dense.hpp"
-#include "lib/nn/dropout.hpp"
+#include "lib/nn/branch_output.hpp"
 #include "lib/parallel/norm.hpp"
 
 namespace vit {
@@ -9,41 +8,40 @@ namespace vit {
 struct MlpSpec {
   NormSpec norm;
   DenseSpec up;
-  DenseSpec down;
+  BranchOutputSpec down;
   Index width;
   std::optional<GeluForm> gelu;  // without one it is SwiGLU, and the columns of `up` alternate between gate and value
-  DropoutSpec dropout;
-  DropoutSpec drop_path;
 };
 
-// stream += dropout(down(activation(up(norm(stream))))). `stream` holds the given tokens of each sample.
+// stream += down(activation(up(norm(stream)))). `stream` holds the given tokens of each sample.
 class MlpBranch {
  public:
   struct Saved {
     Norm::Saved norm;
     Linear::Input input;
     Tensor hidden;  // what the activation's backward needs
-    Linear::Input activation;
+    BranchOutput::Saved down;
   };
 
   MlpBranch(Context& context, StreamShape stream, const MlpSpec& spec);
 
   // Forward has two parts, because backward needs only the first.
   Saved activate(const Pass& pass, Range tokens, const Tensor& stream) const;
-  void add_to(const Pass& pass, Range tokens, const Saved& saved, const Tensor& stream) const;
+  void add_to(const Pass& pass, Range tokens, const Saved& saved, const Tensor& stream) const {
+    down_.add_to(pass, tokens, saved.down, stream);
+  }
 
   // `next` reads the new d_stream in the same pass over memory: see LayerNormBackward::branch.
   void backward(const Pass& pass, Range tokens, const Saved& saved, const Tensor& d_stream, const Copy& next) const;
 
  private:
-  Tensor backward_to_hidden(const Pass& pass, const Rows& rows, const Saved& saved, const Tensor& d_branch) const;
+  Tensor backward_to_hidden(const Pass& pass, Range tokens, const Saved& saved, const Tensor& d_stream) const;
 
   Context& context_;
   std::optional<GeluForm> gelu_;
   Norm norm_;
   Linear up_;
-  Linear down_;
-  DropoutSite dropout_;
+  BranchOutput down_;
 };
 
 }  // namespace vit

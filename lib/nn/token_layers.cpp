@@ -6,11 +6,12 @@
 namespace vit {
 namespace {
 
-VocabularyTable make_table(Context& context, const TableSpec& spec, Index features) {
+VocabularyTable make_table(Context& context, const TableSpec& spec, Index features, bool in_head) {
   const MatmulPlan plan(context.place, mode_roles(context.place.mesh(), Half::first), {features}, {spec.vocabulary});
   ParameterSpec weight = plan.weight_spec(spec.name);
   weight.initial.deviation = spec.deviation;
   weight.tied = spec.tied;
+  weight.in_head = in_head;
   return {context, plan, context.parameters.add(std::move(weight))};
 }
 
@@ -25,7 +26,7 @@ class TokenEmbedding final : public Layer {
       : context_(context),
         tokens_{0, spec.stream.tokens},
         padding_token_(spec.padding_token),
-        table_(make_table(context, spec.table, spec.stream.features)),
+        table_(make_table(context, spec.table, spec.stream.features, false)),
         dropout_(context, spec.stream, spec.dropout) {
     if (spec.positions == 0) return;
     const Layout& layout = table_.plan().x;
@@ -71,24 +72,27 @@ class TokenHead final : public Layer {
         tokens_{0, spec.stream.tokens},
         smoothing_(spec.label_smoothing),
         norm_(context, spec.norm, residual_layout(context.place), spec.stream.features),
-        table_(make_table(context, spec.table, spec.stream.features)) {}
+        table_(make_table(context, spec.table, spec.stream.features, true)) {}
 
   void forward(const Pass& pass, const Tensor& stream, std::any& saved) const override {
     const Norm::Saved& norm = record_in<Norm::Saved>(saved) = norm_.forward(stream, pass.tape);
-    if (!pass.training) predict(pass, norm);
+    if (!pass.training) predict(pass, norm, Gradients::none);
   }
 
   void backward(const Pass& pass, const std::any& saved, const Tensor& d_stream) const override {
     const Arena::Scope scope(context_.scratch());
     const auto& norm = std::any_cast<const Norm::Saved&>(saved);
-    const Tensor d_normed = predict(pass, norm);
+    const Tensor d_normed = predict(pass, norm, norm_.is_frozen() ? Gradients::table : Gradients::table_and_x);
+    if (norm_.is_frozen()) return;
     context_.run(Zero{d_stream});
     norm_.backward(norm, d_normed, d_stream);
   }
 
  private:
-  Tensor predict(const Pass& pass, const Norm::Saved& norm) const {
-    return table_.predict({pass.samples, tokens_}, samples_of(context_, table_, pass), norm.y, pass.training,
+  using Gradients = VocabularyTable::Gradients;
+
+  Tensor predict(const Pass& pass, const Norm::Saved& norm, Gradients gradients) const {
+    return table_.predict({pass.samples, tokens_}, samples_of(context_, table_, pass), norm.y, gradients,
                           pass.training ? smoothing_ : 0);
   }
 

@@ -28,10 +28,10 @@ struct Context {
   }
 
   // Call this once the layers have declared their parameters.
-  void allocate(bool with_gradients = true) {
-    parameters.allocate(with_gradients);
+  void allocate() {
+    parameters.allocate();
     gatherer.allocate(storage, parallel.keep_gathered.weights);
-    if (with_gradients) scatterer.allocate(storage);
+    if (parameters.any_trained()) scatterer.allocate(storage);
   }
 
   void run(const Op& op) {

@@ -3,9 +3,8 @@
 namespace vit {
 namespace {
 
-const Parameter& add_vector(Context& context, const std::string& name, const Layout& layout, Index features,
-                            float start) {
-  return context.parameters.add({.name = name,
+const Parameter& add_vector(Context& context, std::string name, const Layout& layout, Index features, float start) {
+  return context.parameters.add({.name = std::move(name),
                                  .kind = ParameterSpec::Kind::vector,
                                  .cols = {features, 1, layout.features},
                                  .summed = layout.row_axes(),

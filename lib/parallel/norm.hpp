@@ -23,6 +23,8 @@ class Norm {
 
   Norm(Context& context, const NormSpec& spec, const Layout& layout, Index features);
 
+  bool is_frozen() const { return gain_.spec.training.frozen; }  // and so is all before it
+
   Saved forward(const Tensor& x, Arena& tape) const;
 
   // Adds to dx. In the same pass, `branch` can read the new dx: see LayerNormBackward.

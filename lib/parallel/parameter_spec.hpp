@@ -27,6 +27,23 @@ struct HubLayout {
   std::vector<Part> parts;   // without any, the parameter is one tensor of its own name
   bool transposed = true;    // PyTorch's matrices are [out, in]
   std::vector<Index> shape;  // of the tensor, if that is not a plain matrix or vector
+  Index first_input = 0;     // if several parameters share the inputs of one matrix, whose `shape` is then given
+};
+
+// How the optimizer treats a parameter.
+struct Training {
+  bool frozen = false;  // then it has no gradient and no optimizer state
+  double lr_factor = 1;
+  bool muon = false;
+
+  auto operator<=>(const Training&) const = default;
+};
+
+// What the parameters of one layer have in common.
+struct LayerTraits {
+  std::optional<Index> block;  // its number, if the layer is a transformer block
+  Training training;
+  Training head;  // in place of that, for the matmul that gives the logits
 };
 
 struct ParameterSpec {
@@ -44,8 +61,10 @@ struct ParameterSpec {
   HubLayout hub;
   bool decays = kind == Kind::matrix;  // its optimizer group: whether weight decay applies
   bool tied = false;                   // the model's first and last layers both declare it, and share it
+  bool in_head = false;                // it belongs to the matmul that gives the logits
 
-  // `Parameters::add` sets these two.
+  // `Parameters::add` sets these three.
+  Training training;
   std::optional<Index> block;  // the transformer block that it belongs to
   bool is_copy = false;        // the last stage's copy of a tied parameter, which is neither counted nor stored
 

@@ -34,7 +34,9 @@ const Parameter& Parameters::add(ParameterSpec spec) {
     ++tied_->uses;
     return *tied_;
   }
-  spec.block = block_;
+  spec.block = layer_.block;
+  spec.training = spec.in_head ? layer_.head : layer_.training;
+  spec.training.muon = spec.training.muon && spec.kind == ParameterSpec::Kind::matrix;
   spec.is_copy = spec.tied && place_.coordinate(Axis::pp) > 0;
   const auto rows_under = [&](const Axes& axes) { return place_.shard(Split{spec.rows.count, spec.rows.unit, axes}); };
   const Range group_rows = rows_under(spec.rows.axes);
@@ -47,6 +49,10 @@ const Parameter& Parameters::add(ParameterSpec spec) {
                          .splits = {tensor, {&sharding_, group_rows.size()}}});
   if (spec.tied) tied_ = &parameters_.back();
   return parameters_.back();
+}
+
+bool Parameters::any_trained() const {
+  return std::ranges::any_of(parameters_, [](const Parameter& one) { return !one.spec.training.frozen; });
 }
 
 bool Parameters::splits_rows(Level level) const {
@@ -66,15 +72,14 @@ GradientReduction Parameters::gradient_reduction(Storage& storage, Index size) c
   return wire_ == DType::f32 ? GradientReduction() : GradientReduction(storage.take(1, size, wire_));
 }
 
-void Parameters::allocate(bool with_gradients) {
-  with_gradients_ = with_gradients;
+void Parameters::allocate() {
   const Mesh& mesh = place_.mesh();
-  std::map<std::tuple<Axes, Axes, bool, bool, bool>, std::vector<Parameter*>> alike;
+  std::map<std::tuple<Axes, Axes, bool, bool, bool, Training>, std::vector<Parameter*>> alike;
   for (Parameter& parameter : parameters_) {
     const ParameterSpec& spec = parameter.spec;
     if (spec.rows.inner.empty()) {
       alike[{mesh.canonical(spec.summed), mesh.canonical(spec.replicated()), spec.kind == ParameterSpec::Kind::matrix,
-             spec.decays, spec.tied}]
+             spec.decays, spec.tied, spec.training}]
           .push_back(&parameter);
     } else {
       add_sharded(parameter);
@@ -88,7 +93,7 @@ void Parameters::allocate(bool with_gradients) {
       first = last;
     }
   }
-  if (with_gradients && tied_ != nullptr && mesh.size(Axis::pp) > 1)
+  if (tied_ != nullptr && !tied_->spec.training.frozen && mesh.size(Axis::pp) > 1)
     tied_buffer_ = grads_.take(1, std::min(tied_->grad.size(), 4 * kBucketElements), DType::f32);
 }
 
@@ -96,6 +101,7 @@ Bucket& Parameters::new_bucket(const ParameterSpec& spec) {
   return buckets_.emplace_back(Bucket{.summed = &groups_.over(data_axes() + spec.summed - spec.split()),
                                       .matrices = spec.kind == ParameterSpec::Kind::matrix,
                                       .decays = spec.decays,
+                                      .training = spec.training,
                                       .first_replica = place_.index(spec.replicated()) == 0 && !spec.is_copy});
 }
 
@@ -103,12 +109,12 @@ void Parameters::add_bucket(std::span<Parameter* const> members) {
   Index size = 0;
   for (const Parameter* parameter : members) size += padded_size(*parameter);
   Bucket& bucket = new_bucket(members.front()->spec);
+  const bool trains = !bucket.training.frozen;
   bucket.uses = 0;
   bucket.value = values_.take(1, size, DType::f32);
-  if (with_gradients_) bucket.grad = grads_.take(1, size, DType::f32);
+  if (trains) bucket.grad = grads_.take(1, size, DType::f32);
   if (bucket.matrices && compute_ != DType::f32) bucket.rounded = values_.take(1, size, compute_);
-  if (with_gradients_ && bucket.matrices && bucket.summed->size() > 1)
-    bucket.reduction = gradient_reduction(grads_, size);
+  if (trains && bucket.matrices && bucket.summed->size() > 1) bucket.reduction = gradient_reduction(grads_, size);
 
   Index offset = 0;
   for (Parameter* parameter : members) {
@@ -118,7 +124,7 @@ void Parameters::add_bucket(std::span<Parameter* const> members) {
     parameter->bucket = buckets_.size() - 1;
     parameter->value = view(bucket.value);
     bucket.uses += parameter->uses;
-    if (with_gradients_) parameter->grad = parameter->accumulator = view(bucket.grad);
+    if (trains) parameter->grad = parameter->accumulator = view(bucket.grad);
     parameter->operand = view(bucket.rounded.given() ? bucket.rounded : bucket.value);
     offset += padded_size(*parameter);
   }
@@ -137,7 +143,7 @@ void Parameters::add_sharded(Parameter& parameter) {
   bucket.value = flat(parameter.value);
   if (compute_ != DType::f32) bucket.rounded = flat(own_operand);
   sharded_.push_back(&parameter);
-  if (!with_gradients_) return;
+  if (bucket.training.frozen) return;
 
   parameter.accumulator =
       grads_.take((keeps_accumulators() ? parameter.group_rows : parameter.rows).size(), cols, DType::f32);
@@ -165,9 +171,11 @@ void Parameters::set(const Parameter& parameter, std::span<const float> values) 
     backend_.run(Copy{.from = parameter.value, .to = own_rows(parameter, parameter.operand)});
 }
 
-void Parameters::refresh_compute_weights() {
+void Parameters::refresh_compute_weights(Changed changed) {
   if (keeps_operands()) {
-    for (const Parameter* parameter : sharded_) sharding_.run(all_gather(parameter->operand, 1));
+    for (const Parameter* parameter : sharded_) {
+      if (changed == Changed::all || !parameter->spec.training.frozen) sharding_.run(all_gather(parameter->operand, 1));
+    }
   }
   backend_.run(WeightsChanged{});
 }
@@ -188,6 +196,7 @@ void Parameters::reduce_gradients() {
   if (zero_stage_ == 1) {
     for (const Parameter* parameter : sharded_) {
       Bucket& bucket = buckets_[parameter->bucket];
+      if (bucket.training.frozen) continue;
       bucket.reduction.finish(backend_);
       bucket.reduction.start(backend_, *bucket.summed, all_reduce(bucket.grad));
       const Tensor& all = parameter->accumulator;
@@ -197,6 +206,7 @@ void Parameters::reduce_gradients() {
     }
   }
   for (Bucket& bucket : buckets_) {
+    if (bucket.training.frozen) continue;
     assert(!bucket.matrices || bucket.awaited == 0);
     if (!bucket.matrices) bucket.reduction.start(backend_, *bucket.summed, all_reduce(bucket.grad));
   }

@@ -33,7 +33,7 @@ struct Parameter {
   Range rows;
   Range cols;
   Tensor value;        // f32
-  Tensor grad;         // f32
+  Tensor grad;         // f32, and left out if the parameter is frozen
   Range group_rows;    // of the whole `sharding` group
   Tensor operand;      // the value in the compute type, for `group_rows` or for `rows`
   Tensor accumulator;  // of the gradient over a step's microbatches, likewise
@@ -47,7 +47,7 @@ struct Parameter {
 // One kind of state that training keeps for every parameter, such as the weights or Adam's mean.
 struct Slot {
   std::string name;
-  std::vector<Tensor> shards;  // for each of `Parameters::all()`, dense, in f32 and shaped as its value
+  std::vector<Tensor> shards;  // for each of `Parameters::all()`, dense, in f32 and shaped as its value, or left out
 };
 
 // Parameters that are treated alike, side by side in memory, so that one collective or kernel serves them all.
@@ -58,6 +58,7 @@ struct Bucket {
   Group* summed;
   bool matrices;
   bool decays;
+  Training training;
   bool first_replica;  // whether this copy is the one that counts towards the gradient norm
   Index uses = 1;      // of all its members, for each microbatch
   Index awaited = 0;   // the uses in this step whose gradient is still to come
@@ -69,9 +70,9 @@ class Parameters {
   Parameters(const ParallelConfig& parallel, DType compute, const Place& place, Backend& backend, Groups& groups);
 
   // Layers declare their parameters, whose tensors exist once `allocate` has laid them all out.
-  void begin_layer(std::optional<Index> block) { block_ = block; }
+  void begin_layer(const LayerTraits& layer) { layer_ = layer; }
   const Parameter& add(ParameterSpec spec);
-  void allocate(bool with_gradients = true);
+  void allocate();
 
   const std::deque<Parameter>& all() const { return parameters_; }
   const std::vector<Bucket>& buckets() const { return buckets_; }
@@ -79,6 +80,7 @@ class Parameters {
   Index grad_bytes() const { return grads_.bytes(); }
   bool keeps_operands() const { return zero_stage_ < 3; }
   bool keeps_accumulators() const { return zero_stage_ < 2; }
+  bool any_trained() const;
   DType compute() const { return compute_; }
   bool splits_rows(Level level) const;      // of any matrix
   Index largest_matrix(Level level) const;  // in elements, once that level has gathered it
@@ -90,7 +92,8 @@ class Parameters {
   void set(const Parameter& parameter, std::span<const float> values);
 
   // All ranks call this once values have changed, so that matmuls see them.
-  void refresh_compute_weights();
+  enum class Changed : std::uint8_t { all, trained };
+  void refresh_compute_weights(Changed changed = Changed::all);
 
   // A step's gradients are reduced over ranks. A bucket of matrices starts its all-reduce as soon as each of them has
   // had its last microbatch, while backward goes on, and `reduce_gradients` then completes every `grad`.
@@ -110,10 +113,9 @@ class Parameters {
   Groups& groups_;
   Group& sharding_;
   DType compute_;
-  DType wire_;        // in which gradients travel
-  Index zero_stage_;  // 0 without a `sharding` axis
-  bool with_gradients_ = true;
-  std::optional<Index> block_;  // of the layer that is declaring its parameters
+  DType wire_;         // in which gradients travel
+  Index zero_stage_;   // 0 without a `sharding` axis
+  LayerTraits layer_;  // that is declaring its parameters
   Parameter* tied_ = nullptr;
   Tensor tied_buffer_;  // receives a piece of the other stage's gradient
   Storage values_;

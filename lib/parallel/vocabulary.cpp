@@ -44,16 +44,18 @@ Index VocabularyTable::rows_at_once() const {
 }
 
 // Slices may have different numbers of chunks, so none gives the others a turn within the loop.
-Tensor VocabularyTable::predict(const Rows& rows, const Sample* samples, const Tensor& x, bool training,
+Tensor VocabularyTable::predict(const Rows& rows, const Sample* samples, const Tensor& x, Gradients gradients,
                                 double smoothing) const {
   Arena& scratch = context_.scratch();
-  const Tensor dx = training ? take_x(rows) : Tensor{};
-  const Tensor dx_term = training ? x_.term(rows, dx) : Tensor{};
+  const bool gives_dx = gradients == Gradients::table_and_x;
+  const bool trains = gradients != Gradients::none && !weight_.is_frozen();
+  const Tensor dx = gives_dx ? take_x(rows) : Tensor{};
+  const Tensor dx_term = gives_dx ? x_.term(rows, dx) : Tensor{};
   {
     const Arena::Scope scope(scratch);
     const Tensor gathered = x_.finish_gather(x_.start_gather(rows, x, scratch));
     const Tensor table = weight_.operand();
-    const auto [d_table, accumulate] = training ? weight_.open_gradient() : Scatterer::Target{{}, true};
+    const auto [d_table, accumulate] = trains ? weight_.open_gradient() : Scatterer::Target{{}, true};
     if (gathered.rows == 0 && !accumulate) context_.run(Zero{d_table});
     const Index step = rows_at_once();
     for (Index first = 0; first < gathered.rows; first += step) {
@@ -66,12 +68,14 @@ Tensor VocabularyTable::predict(const Rows& rows, const Sample* samples, const T
           MatMul{.a = gathered.row_range(chunk), .b = table, .out = logits, .b_is_weight = weight_.is_stored()});
       terms_.run(all_reduce(logits));
       loss_.run(logits, samples + first, smoothing, d_logits);
-      if (!training) continue;
-      context_.run(MatMul{.a = d_logits,
-                          .b = table,
-                          .out = dx_term.row_range(chunk),
-                          .transpose_b = true,
-                          .b_is_weight = weight_.is_stored()});
+      if (gives_dx) {
+        context_.run(MatMul{.a = d_logits,
+                            .b = table,
+                            .out = dx_term.row_range(chunk),
+                            .transpose_b = true,
+                            .b_is_weight = weight_.is_stored()});
+      }
+      if (!trains) continue;
       context_.run(MatMul{.a = gathered.row_range(chunk),
                           .b = d_logits,
                           .out = d_table,
@@ -79,9 +83,8 @@ Tensor VocabularyTable::predict(const Rows& rows, const Sample* samples, const T
                           .accumulate = accumulate || first > 0});
     }
   }
-  if (!training) return {};
-  weight_.close_gradient();
-  return x_.finish_reduce(x_.start_reduce(rows, dx_term, dx));
+  if (trains) weight_.close_gradient();
+  return gives_dx ? x_.finish_reduce(x_.start_reduce(rows, dx_term, dx)) : Tensor{};
 }
 
 }  // namespace vit

@@ -23,9 +23,10 @@ class VocabularyTable {
   Tensor look_up(const Rows& rows, const Sample* samples) const;
   void look_up_backward(const Rows& rows, const Sample* samples, const Tensor& dx, Index padding_token) const;
 
-  // Adds the loss of the samples' labels to the totals. In training it adds to the table's gradient too, and returns
-  // dX from scratch. It works through a few rows at a time, so no rank ever holds all their logits.
-  Tensor predict(const Rows& rows, const Sample* samples, const Tensor& x, bool training, double smoothing) const;
+  // Adds the loss of the samples' labels to the totals, and returns dX from scratch if that is among the gradients. A
+  // frozen table gets none. It works through a few rows at a time, so no rank ever holds all their logits.
+  enum class Gradients : std::uint8_t { none, table, table_and_x };
+  Tensor predict(const Rows& rows, const Sample* samples, const Tensor& x, Gradients gradients, double smoothing) const;
 
  private:
   Tensor take_x(const Rows& rows) const;

@@ -15,6 +15,8 @@ class Weight {
 
   bool is_stored() const { return !context_.gatherer.active(); }  // so that nothing has to be gathered
 
+  bool is_frozen() const { return parameter_.spec.training.frozen; }
+
   Tensor operand() const {
     if (!is_stored()) context_.slices.yield();
     if (context_.slices.index() == 0) operand_ = context_.gatherer.gather(parameter_);

@@ -8,6 +8,15 @@
 #include "lib/parallel/slices.hpp"
 
 namespace vit {
+namespace {
+
+// It stands for every block, so it is not frozen.
+std::unique_ptr<Layer> make_block(Context& context, const Config& config, const LayerSpec& block) {
+  context.parameters.begin_layer({block.block, {.muon = config.optimizer.name == OptimizerKind::muon}});
+  return block.make(context);
+}
+
+}  // namespace
 
 BlockEstimator::BlockEstimator(const Config& config, ModelOutline& model, const Mesh& mesh, const Machine& machine)
     : config_(config),
@@ -17,7 +26,7 @@ BlockEstimator::BlockEstimator(const Config& config, ModelOutline& model, const 
       simulator_(machine, config.precision),
       context_(config.parallel, config.precision, Place(mesh, 0), simulator_, simulator_.connector(Place(mesh, 0)),
                kPlenty),
-      block_(model.first_block().make(context_)) {
+      block_(make_block(context_, config, model.first_block())) {
   Parameters& parameters = context_.parameters;
   const auto constant_bytes = static_cast<double>(context_.storage.bytes());
   context_.allocate();

@@ -53,7 +53,7 @@ const PipelineLoad& ModelOutline::load(int stages, int chunks_per_stage) {
 
   std::vector<double> stage_sizes(stages);
   stage_sizes.front() += embedding_size_;
-  stage_sizes.back() += head_size_ + (stages > 1 ? tied_size_ : 0);
+  stage_sizes.at(stages - 1) += head_size_ + (stages > 1 ? tied_size_ : 0);
   const std::vector<Range> chunks = cut_into_chunks(layers_, Index{stages} * chunks_per_stage);
   for (std::size_t chunk = 0; chunk < chunks.size(); ++chunk) {
     double blocks = 0;

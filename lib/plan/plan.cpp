@@ -79,8 +79,12 @@ int ranks_that_fit(const Config& config, int ranks, const LayoutKeys& fixed, con
   }
   Config alone = config;
   alone.parallel = {};
-  const Index slots = std::ssize(Optimizer::slot_names(config.optimizer, config.train)) + 1;  // with the gradient
-  const double state = 4.0 * static_cast<double>(slots) * static_cast<double>(count_parameters(make_job(alone, 1)));
+  double state = 0;
+  for (const StageParameters stages = make_job(alone, 1).parameters(); const ParameterSpec& spec : stages.front()) {
+    const Index slots = std::ssize(Optimizer::slot_names(config.optimizer, config.train, spec.training));
+    const Index copies = slots + (spec.training.frozen ? 0 : 1);  // with the gradient
+    state += 4.0 * static_cast<double>(copies * spec.rows.size() * spec.cols.size());
+  }
 
   int tries = 0;
   for (Index times = 2; times * unit <= kMostRanks && tries < kMostTries;

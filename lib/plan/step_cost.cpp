@@ -28,10 +28,11 @@ Index saving_bytes(const Config& config, Worker& worker) {
   Index largest = 0;
   for (const Parameter& parameter : context.parameters.all()) {
     if (parameter.spec.is_copy) continue;
-    share += parameter.value.bytes() / context.place.mesh().size(parameter.spec.replicated());
+    const Index slots = std::ssize(Optimizer::slot_names(config.optimizer, config.train, parameter.spec.training));
+    share += slots * parameter.value.bytes() / context.place.mesh().size(parameter.spec.replicated());
     largest = std::max(largest, parameter.value.bytes());
   }
-  const Index buffer = std::min(share * std::ssize(worker.optimizer().slots()), config.checkpoint.buffer_mib << 20U);
+  const Index buffer = std::min(share, config.checkpoint.buffer_mib << 20U);
   return (saves_while_running(config) ? buffer : 0) + 2 * largest;
 }
 

@@ -57,7 +57,8 @@ Html summary_row(const Run& run, std::size_t index) {
   for (const std::string& cell : {run.cluster ? format_count(run.cluster->parameters) : kUnknown, steps,
                                   format_duration(seconds), seconds > 0 ? count(targets / seconds) : kUnknown,
                                   seconds > 0 ? fmt::format("{:.4f}", history.loss.points().back().value) : kUnknown,
-                                  percent(history.last_accuracy.value_or(0)), percent(history.best_accuracy)}) {
+                                  percent(history.last_accuracy.value_or(0)), percent(history.best_accuracy),
+                                  history.last_accuracy ? count(history.best_step) : kUnknown}) {
     row += html(R"(<td class="number">{})", cell);
   }
   return row;
@@ -65,10 +66,10 @@ Html summary_row(const Run& run, std::size_t index) {
 
 Html summary(const std::vector<Run>& runs) {
   Html rows = html("<tr><th>run<th>layout");
-  std::vector<std::string> names{"parameters", "steps",    "training time", targets_of(runs) + "/s",
-                                 "loss",       "accuracy", "best"};
+  std::vector<std::string> names{"parameters",    "steps",         "training time", targets_of(runs) + "/s",
+                                 "training loss", "test accuracy", "best",          "at step"};
   const bool with_perplexity = has_language_model(runs);
-  if (with_perplexity) names.emplace_back("perplexity");
+  if (with_perplexity) names.emplace_back("test perplexity");
   for (const std::string& name : names) rows += html(R"(<th class="number">{})", name);
   Html problems;
   for (std::size_t i = 0; i < runs.size(); ++i) {

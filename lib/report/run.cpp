@@ -52,6 +52,7 @@ void add_line(History& history, const Json& line) {
   const double loss = real(line.at("loss"));
   if (line.at("event") == "eval") {
     history.last_accuracy = 100 * real(line.at("accuracy"));
+    if (history.best_step == 0 || *history.last_accuracy > history.best_accuracy) history.best_step = step;
     history.best_accuracy = std::max(history.best_accuracy, *history.last_accuracy);
     history.accuracy.add({step, history.end[1], history.end[2]}, *history.last_accuracy);
     history.last_perplexity = perplexity_of(line);

@@ -26,6 +26,7 @@ struct History {
   std::optional<double> last_perplexity;
   std::optional<double> last_accuracy;
   double best_accuracy = 0;
+  double best_step = 0;  // the first that has it
 };
 
 struct Rank {

@@ -2,7 +2,8 @@
 """Checks `predict` against transformers, and exits with 1 if they differ. It needs torch, transformers and Pillow.
 
 A published model must give transformers' logits on the same pixels: on one rank, in 2D on six, and at another image
-size. An export must give what `transformers.pipeline` gives, on JPEG and PNG files that both have to resize.
+size. A backbone must give its embeddings of photos that are not square. An export must give what
+`transformers.pipeline` gives, on JPEG and PNG files that both have to resize.
 """
 
 import argparse
@@ -12,6 +13,7 @@ import sys
 import tempfile
 from pathlib import Path
 
+import numpy as np
 import torch
 import transformers
 from PIL import Image
@@ -21,6 +23,7 @@ SCORE_TOLERANCE = 1e-2  # where torchvision is installed, transformers resizes w
 TINY_RUN = [
     "model={patch_size: 8, hidden_size: 32, num_hidden_layers: 2, intermediate_size: 64, initializer_range: 0.1}",
     "data={source: generated, mean: [0.5, 0.4, 0.3], std: [0.3, 0.2, 0.4], resample: bicubic}",
+    "data={crop_mode: center, crop_pct: 0.875}",
     "train.epochs=2",
 ]
 
@@ -71,6 +74,19 @@ def check_logits(binary: Path, folder: Path, scratch: Path) -> list[bool]:
     return results
 
 
+def check_embeddings(binary: Path, folder: Path, scratch: Path) -> list[bool]:
+    extract = transformers.pipeline("image-feature-extraction", model=str(folder))
+    files = write_images(scratch, [(640, 427, "jpg"), (301, 500, "png"), (150, 97, "webp")])
+    theirs = torch.stack([extract(file, return_tensors=True)[0, 0] for file in files])
+    words = ["predict", "--model", str(folder), "--embeddings", str(scratch / "vectors.npy"), *files]
+    results = []
+    for ranks, layout in [(1, "parallel.tp_size=1"), (6, "parallel={tp_mode: 2d, tp_size: 6}")]:
+        run(binary, words, [layout], ranks)
+        ours = torch.from_numpy(np.load(scratch / "vectors.npy"))
+        results.append(report(f"embeddings with {layout}", ours, theirs, LOGIT_TOLERANCE))
+    return results
+
+
 def check_pipeline(binary: Path, export: Path, scratch: Path) -> bool:
     files = write_images(scratch, [(300, 200, "jpg"), (21, 47, "png"), (32, 32, "jpg")])
     ours = predict(binary, export, files, []).softmax(1)
@@ -84,6 +100,7 @@ def check_pipeline(binary: Path, export: Path, scratch: Path) -> bool:
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--published", type=Path, help="a downloaded ViT with a classifier")
+    parser.add_argument("--backbone", type=Path, help="a downloaded DINOv2")
     parser.add_argument("--export", type=Path, help="a run's model/; by default a tiny model is trained")
     parser.add_argument("--binary", type=Path, default=Path(__file__).resolve().parents[2] / "build" / "vit_train")
     options = parser.parse_args()
@@ -92,6 +109,7 @@ def main() -> int:
     with tempfile.TemporaryDirectory() as name:
         scratch = Path(name)
         results = check_logits(options.binary, options.published, scratch) if options.published else []
+        results += check_embeddings(options.binary, options.backbone, scratch) if options.backbone else []
         if not options.export:
             run(options.binary, [], [*TINY_RUN, f"output.dir={scratch / 'run'}"])
         results.append(check_pipeline(options.binary, options.export or scratch / "run" / "model", scratch))

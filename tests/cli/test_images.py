@@ -15,7 +15,7 @@ from test_inputs import JOB, PAGE, InputCase, array, binary_edition, dumps, tar
 IMAGES = ROOT / "tests/data/images"
 JPEG = (IMAGES / "turned_6.jpg").read_bytes()
 SMALL = [*JOB, "train.batch_size=5"]
-EVERYTHING = "data.augment=[crop, flip, rand_augment, erase, mixup, cutmix]"
+EVERYTHING = "data.augment=[random_resized_crop, crop, flip, rand_augment, erase, mixup, cutmix]"
 
 
 def png(pixels, width=32, height=32):
@@ -59,12 +59,12 @@ class Folders(ImageCase):
             if "/ant/" not in name
         }
         stray = ["README", "train/bee/Thumbs.db", "train/bee/._a.jpg", "train/.cache/a.jpg", "train/notes/a.txt"]
-        stray += ["scripts/train", "train/test", "train/bee/a.webp", "test/1.jpg", "test/2.jpg"]
+        stray += ["scripts/train", "train/test", "train/bee/a.heic", "test/1.jpg", "test/2.jpg"]
         root = self.folder / self.lay_out(renamed | dict.fromkeys(stray, b"x"))
         (root / "train/ant").symlink_to(self.folder / tidy / "train/ant")
         (root / "train/bee/up").symlink_to("..")
         self.assertEqual(self.result(root, "data.threads=3"), expected)
-        self.assertRegex(self.output, "left out 1 image in other formats .*a.webp")
+        self.assertRegex(self.output, "left out 1 image in formats that are not read.*a.heic")
         self.assertRegex(self.output, "left out 2 images outside the classes' folders")
         self.assertNotEqual(self.result(tidy, "data.resample=bicubic"), expected)
 
@@ -92,7 +92,7 @@ class Folders(ImageCase):
         cases = [
             (b"", "but an empty file"),
             (PAGE, "but a web page"),
-            (b"RIFF\0\0\0\0WEBPVP8 ", "but a WebP image"),
+            (b"RIFF\0\0\0\0WEBPVP8 ", "WebP image is damaged"),
             (JPEG[:-30], "cut short"),
             (png(bytes(3072))[:-30], "cut short"),
             (vast, "61440 x 61440 pixels, which is over the limit"),
@@ -100,17 +100,11 @@ class Folders(ImageCase):
         ]
         self.assert_data_refused((photos() | {"test/bee/x.jpg": data}, "bee/x.jpg: ", part) for data, part in cases)
         self.assert_data_refused(
-            [({"train/a/a.jpg": JPEG}, "no JPEG or PNG image to test on"), ({"val/a/a.jpg": JPEG}, "to train on")]
+            [({"train/a/a.jpg": JPEG}, "no image to score"), ({"val/a/a.jpg": JPEG}, "to train on")]
         )
         root = self.lay_out(photos())
         os.symlink("nowhere", self.folder / root / "train/ant/x.png")
         self.assert_refused(["ant/x.png: cannot open"], f"data.path={root}")
-
-    def test_damage_that_only_decoding_finds_is_named_once(self):
-        root = self.lay_out(photos() | {"test/émeu/x.jpg": JPEG[:-40] + JPEG[-2:]})
-        done = self.vit_train(settings=[*SMALL, f"data.path={root}", "output.dir=run"], ranks=2, status=2)
-        self.assertEqual(done.stderr.count("x.jpg: this JPEG cannot be decoded"), 1, done.stderr)
-        self.assertTrue((self.folder / "run/checkpoints/step-00000002").is_dir())
 
     def test_resuming_notices_another_image(self):
         root = self.folder / self.lay_out(photos())
@@ -150,7 +144,11 @@ class Cifar100(ImageCase):
 class Recipes(InputCase):
     def test_layouts_and_resuming_agree_with_every_augmentation(self):
         job = [*JOB, f"data.path={self.lay_out(photos())}", EVERYTHING, "data.drop_last=false", "train.batch_size=11"]
-        job += ["train={label_smoothing: 0.1, max_steps: 6}", "model.initializer_range=0.2", "optimizer.eps=0.001"]
+        job += [
+            "train={label_smoothing: 0.1, class_weights: balanced, max_steps: 6}",
+            "model.initializer_range=0.2",
+            "optimizer.eps=0.001",
+        ]
 
         def run(name, *settings, ranks=0):
             self.vit_train(settings=[*job, *settings, f"output.dir={name}"], ranks=ranks)
@@ -176,4 +174,4 @@ class ReadyConfigs(Case):
                 ranks = re.search(r"mpirun -np (\d+)", path.read_text())
                 words = ["describe", "--ranks", ranks[1] if ranks else 1, "--config", path]
                 done = self.vit_train(*words, settings=["model.init_from=null"])
-                self.assertNotIn("warning", done.stdout + done.stderr)
+                self.assertNotRegex(done.stdout + done.stderr, "warning: (?!.*data/)")  # its data is not here

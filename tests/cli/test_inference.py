@@ -1,5 +1,6 @@
 """`eval` and `predict`, and the confusion matrix that training writes."""
 
+import csv
 import json
 import math
 import shutil
@@ -8,6 +9,7 @@ import zlib
 from collections import Counter
 
 from harness import Case, read_metrics, read_model, read_tree
+from test_pretrained import read_tensors
 
 CLASSES = ["blue", "green", "red"]
 
@@ -54,6 +56,13 @@ class Trained(Case):
         self.assertEqual((answer["correct"], answer["total"], answer["cells"]), (6, 9, cells))
         self.assertEqual(answer["classes"][2], {"index": 2, "label": "red", "correct": 3, "total": 4, "accuracy": 0.75})
         self.assertEqual(read_tree(self.folder), before)
+        for name, score in [
+            ("top5_accuracy", 1),
+            ("balanced_accuracy", (1 / 2 + 2 / 3 + 3 / 4) / 3),
+            ("macro_f1", (2 / 4 + 4 / 6 + 6 / 8) / 3),
+        ]:
+            self.assertAlmostEqual(answer[name], score)
+            self.assertAlmostEqual(last[name], score)
 
         # Classes are found by name, and training images play no part.
         shutil.copytree(self.folder / "data/test/red", self.folder / "few/test/red")
@@ -82,6 +91,46 @@ class Trained(Case):
             self.assertLess(math.dist(ours["logits"], theirs["logits"]), 1e-4)
         text = self.vit_train("predict", "--model", "run", "--top", "2", self.images[0]).stdout
         self.assertRegex(text, r"^data/test/blue/0\.png\n +[\d.]+%  blue\n +[\d.]+%  (red|green)\n$")
+
+    def test_a_folder_gives_a_table_and_embeddings(self):
+        for name in ("=1+1.png", 'a "b", c.png'):
+            shutil.copy(self.folder / self.images[0], self.folder / name)
+        words = ["predict", "--model", "run", "--top", "2", "--csv", "out.csv", "--embeddings", "out.npy"]
+        words += ["=1+1.png", 'a "b", c.png', "data/test"]
+        self.assertEqual(
+            self.vit_train(
+                *words, settings=["parallel={tp_mode: 3d, tp_size: 4, pp_size: 2}", "train.batch_size=4"], ranks=8
+            ).stdout,
+            "",
+        )
+        table = list(csv.DictReader((self.folder / "out.csv").read_text().splitlines()))
+        self.assertEqual([row["image"] for row in table], ["./=1+1.png", 'a "b", c.png', *self.images])
+        self.assertEqual(list(table[0]), ["image", "label", "score", "label_2", "score_2"])
+
+        data = (self.folder / "out.npy").read_bytes()
+        self.assertIn(b"'shape': (11, 24)", data[:128])
+        vectors = list(struct.iter_unpack("<24f", data[128:]))
+        tensors = read_tensors(self.folder / "run")
+        weights, biases = tensors["classifier.weight"][1], tensors["classifier.bias"][1]
+        for row, vector, answer in zip(
+            table[2:], vectors[2:], self.ask("predict", "--model", "run", "data/test")["predictions"], strict=True
+        ):
+            logits = [
+                bias + sum(map(float.__mul__, weights[24 * i : 24 * i + 24], vector)) for i, bias in enumerate(biases)
+            ]
+            self.assertLess(math.dist(logits, answer["logits"]), 1e-4)
+            self.assertEqual(row["label"], answer["label"])
+            self.assertLess(abs(float(row["score"]) - answer["top"][0]["score"]), 1e-4)
+        self.assertIn(
+            "not a .csv file", self.vit_train("predict", "--model", "run", "--csv", *self.images, status=2).stderr
+        )
+
+    def test_a_multi_label_model_scores_each_label_on_its_own(self):
+        file = self.folder / "run/model/config.json"
+        file.write_text(json.dumps(json.loads(file.read_text()) | {"problem_type": "multi_label_classification"}))
+        (answer,) = self.ask("predict", "--model", "run", self.images[0])["predictions"]
+        wanted = sorted((1 / (1 + math.exp(-logit)) for logit in answer["logits"]), reverse=True)
+        self.assertLess(math.dist([top["score"] for top in answer["top"]], wanted), 1e-6)
 
     def test_preprocessing_that_is_not_the_models_draws_a_warning(self):
         done = self.vit_train("predict", "--model", "run", self.images[0], settings=["data.std=[7, 7, 7]"])
@@ -117,7 +166,8 @@ class Trained(Case):
         ]:
             self.assertIn(cause, self.vit_train(*words, status=2).stderr)
         done = self.vit_train("predict", "--json", "--model", "run", image, "cut.png", ranks=2, status=2)
-        self.assertEqual((done.stdout, done.stderr.count("cut.png")), ("", 1))
+        self.assertEqual([one["image"] for one in json.loads(done.stdout)["predictions"]], [image])
+        self.assertEqual(done.stderr.count("cut.png"), 1)
 
         header, data = read_model(self.folder / "run")
         for tensors, values, status, cause in [

@@ -103,7 +103,7 @@ class Launchers(Case):
         job = ["data={source: files, path: data}", "train.batch_size=3"]
         self.train("run", *job, prefix=[*MPIRUN, "-np", "3", "strace", "-ff", "-o", "calls", "-e", "trace=%file"])
         calls = "".join(path.read_text() for path in self.folder.glob("calls.*"))
-        self.assertEqual(len(re.findall(r'"data/train/1", .*O_DIRECTORY', calls)), 1)
+        self.assertEqual(len(re.findall(r'"data/train/1/", .*O_DIRECTORY', calls)), 1)
         self.assertEqual(len(re.findall(r'stat\w*\(.*"data/train/\d/\d+\.jpg"', calls)), 40)
 
 

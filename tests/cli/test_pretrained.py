@@ -137,6 +137,43 @@ class Folders(Case):
             self.assertEqual((got["image_mean"], got["image_std"], got["resample"]), wanted)
         self.assertIn("preprocessor_config.json: data.resample must be", self.tune("refused", status=2).stderr)
 
+    def test_the_processor_s_resize_and_crop_are_followed_and_exported(self):
+        square = {"height": 32, "width": 32}
+        for i, (published, wanted) in enumerate(
+            [
+                ({"size": [32, 32]}, (square, None)),
+                ({"feature_extractor_type": "DeiTFeatureExtractor"}, ({"height": 37, "width": 37}, square)),
+                (
+                    {"image_processor_type": "BitImageProcessor", "size": 40, "crop_size": square},
+                    ({"shortest_edge": 40}, square),
+                ),
+            ]
+        ):
+            (self.model / "preprocessor_config.json").write_text(json.dumps(published))
+            self.tune(str(i))
+            got = read_json(self.folder / str(i) / "model/preprocessor_config.json")
+            self.assertEqual((got["size"], got.get("crop_size")), wanted)
+
+    def test_other_spellings_give_the_same_model(self):
+        def respell(name):
+            for old, new in [
+                ("encoder.layer", "layers"),
+                *((f"attention.{part}", f"{part[0]}_proj") for part in ("query", "key", "value")),
+                ("attention.output.dense", "attention.o_proj"),
+                ("intermediate.dense", "mlp.fc1"),
+                ("output.dense", "mlp.fc2"),
+            ]:
+                name = name.replace(old, new)
+            return name
+
+        write_tensors(self.model / "model.safetensors", {respell(name): one for name, one in self.tensors.items()})
+        config = read_json(self.model / "config.json") | {"image_size": [32, 32], "hidden_act": "gelu_python"}
+        del config["num_attention_heads"], config["patch_size"]
+        (self.model / "config.json").write_text(json.dumps(config))
+        self.vit_train(settings=[*FROZEN, "model.init_from=base/model", "data.source=generated", "output.dir=run"])
+        self.assertEqual(read_tensors(self.folder / "run"), self.tensors)
+        self.assertEqual(read_json(self.folder / "run/model/config.json")["num_attention_heads"], 12)
+
 
 class Average(Case):
     def test_the_export_and_the_score_are_the_average_s_on_any_layout(self):

@@ -67,7 +67,7 @@ class Report(Case):
 
         run = self.folder / "runs/four"
         step, score = read_metrics(run, "step")[-1], read_metrics(run, "eval")[-1]
-        row = page.row("4 ranks = pp 2 × col 2, 2d", 7)  # noqa: RUF001
+        row = page.row("4 ranks = pp 2 × col 2, 2d", 8)  # noqa: RUF001
         self.assertEqual([row[1], row[4], row[5]], ["2", f"{step['loss']:.4f}", f"{100 * score['accuracy']:.2f}%"])
         differing = page.texts[page.texts.index("What differs between the configs") : page.texts.index("All keys")]
         keys = [f"parallel.{key}" for key in ("tp_mode", "tp_size", "pp_size", "num_microbatches")] + ["optimizer.lr"]
@@ -88,7 +88,7 @@ class Report(Case):
         score = read_metrics(self.folder / "runs/text", "eval")[-1]
         page = self.report("runs")
         self.assertEqual(self.done.stderr, "")
-        self.assertEqual(page.row("1 rank", 8)[7].strip(), f"{score['perplexity']:.2f}")
+        self.assertEqual(page.row("1 rank", 9)[8].strip(), f"{score['perplexity']:.2f}")
         self.assertLessEqual({"tokens/s", "tokens", "Tokens a second", "Test perplexity"}, set(page.texts))
         self.assertNotRegex(page.source, r"images/s|Images a|confusion\.json")
 

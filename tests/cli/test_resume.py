@@ -181,8 +181,8 @@ class Continuing(Case):
     def test_a_newer_format_or_no_whole_checkpoint_is_refused(self):
         self.train("run", *FILES, "train.max_steps=4")
         manifests = sorted(self.folder.glob("run/checkpoints/*/manifest.json"))
-        manifests[1].write_text(manifests[1].read_text().replace('"format_version":1', '"format_version":2'))
-        self.assertIn("format_version is 2", self.train("run", *FILES, status=2).stderr)
+        manifests[1].write_text(manifests[1].read_text().replace('"format_version":1', '"format_version":3'))
+        self.assertIn("format_version is 3", self.train("run", *FILES, status=2).stderr)
         for manifest in manifests:
             manifest.write_text("{")
         before = read_tree(self.folder)

@@ -65,7 +65,7 @@ void check_collectives(int members, Index rows, Index chunk = World::kChunk) {
 TEST_CASE("collectives are right, and send the bytes that they count", "[.][16 ranks]") {
   for (const int members : {2, 3, 8, 9, 11, 12, 16}) {
     check_collectives(members, 2);
-    check_collectives(members, 2 * members);
+    check_collectives(members, Index{2} * members);
     check_collectives(members, 70, 4);
     world().together([] {});
   }
@@ -91,7 +91,7 @@ TEST_CASE("a large group has few levels, and a bucket costs each member a ring's
   for (const auto& [members, levels] : {std::pair{1, 0}, {8, 1}, {13, 1}, {26, 2}, {192, 3}, {1000, 4}, {4096, 4}})
     CHECK(count_levels(members) == levels);
   const Tensor bucket{nullptr, DType::f32, 1, Index{1} << 20U};
-  for (const int member : {0, 1, 4095}) CHECK(sent_bytes(all_reduce(bucket), 4096, member) == 2 * 4095 * 1024);
+  for (const int member : {0, 1, 4095}) CHECK(sent_bytes(all_reduce(bucket), 4096, member) == Index{2} * 4095 * 1024);
 }
 
 TEST_CASE("a group counts each member's own messages", "[comm]") {
@@ -101,7 +101,7 @@ TEST_CASE("a group counts each member's own messages", "[comm]") {
     group.run(collective);
     return group.bytes_sent();
   };
-  CHECK(sent(all_reduce(data), 2) == 4 * 14 * 4);
+  CHECK(sent(all_reduce(data), 2) == Index{4} * 14 * 4);
   CHECK(sent(all_gather(data, 2), 0) == 160);
   CHECK(sent(all_gather(data, 2), 2) == 80);
   CHECK(sent(reduce_scatter(data, 2), 0) == 80);

@@ -42,6 +42,16 @@ class Routes(GpuCase):
         self.assertEqual(routes["attention's backward"], {"batched matmuls"})
 
 
+class FineTuning(GpuCase):
+    def test_dinov2_with_muon_frozen_layers_and_class_weights(self):
+        job = [
+            "model={type: dinov2, hidden_size: 24, intermediate_size: 48, freeze_layers: 1}",
+            "optimizer={name: muon, eps: 0.001}",
+            "train={max_steps: 3, class_weights: balanced}",
+        ]
+        self.assert_matches_cpu(self.run_job(*job), *job)
+
+
 class NcclOnOneCard(GpuCase):
     """Ranks with different NCCL_HOSTIDs pass for different hosts, so NCCL connects them over the loopback device."""
 

@@ -1,5 +1,6 @@
 #include <atomic>
 #include <cmath>
+#include <numeric>
 #include <set>
 #include <utility>
 
@@ -44,7 +45,7 @@ TEST_CASE("five files of one record are five samples", "[data]") {
   CHECK(data.test->size() == 2);
   std::vector<std::uint8_t> pixels(3072);
   for (int i = 0; i < 5; ++i) {
-    data.train->read(i, pixels.data());
+    data.train->read(i, {}, pixels.data());
     CHECK(data.train->label(i) == i + 1);
     CHECK(pixels == std::vector<std::uint8_t>(3072, 101 + i));
   }
@@ -116,22 +117,27 @@ TEST_CASE("decoding, resizing and RandAugment's operations give Pillow's bytes",
   std::ifstream table(folder + "pillow.txt");
   std::string name;
   std::string filter;
+  std::string mode;
   Index size = 0;
+  double resized = 0;
   int effect = 0;
   double level = 0;
   int rows = 0;
-  for (std::uint32_t wanted = 0; table >> name >> size >> filter >> effect >> level >> wanted; ++rows) {
+  for (std::uint32_t wanted = 0; table >> name >> size >> resized >> mode >> filter >> effect >> level >> wanted;
+       ++rows) {
     CAPTURE(name, size, effect, level);
     std::vector<std::uint8_t> pixels(3 * size * size);
-    check_image(Extent::open(folder + name));
-    load_image(Extent::open(folder + name), size, filter == "bicubic" ? Resample::bicubic : Resample::bilinear,
-               pixels.data());
+    check_image(Extent::open(folder + name), Check::thorough);
+    load_image(Extent::open(folder + name),
+               {size, filter == "bicubic" ? Resample::bicubic : Resample::bilinear, static_cast<double>(size) / resized,
+                mode == "center" ? CropMode::center : CropMode::squash},
+               {}, pixels.data());
     if (effect >= 0) apply_effect(static_cast<Effect>(effect), level, size, pixels.data());
     std::uint32_t digest = 0;
     for (const std::uint8_t byte : pixels) digest = digest * 16777619 + byte;
     CHECK(digest == wanted);
   }
-  CHECK(rows == 48 + 2 * kEffects);
+  CHECK(rows == Index{5} * 37 + 2 * kEffects);
 }
 
 // Every byte of an image is its index, and so is its label.
@@ -139,7 +145,7 @@ class Flat final : public Dataset {
  public:
   Index size() const override { return 250; }
   int label(Index index) const override { return static_cast<int>(index); }
-  void read(Index index, std::uint8_t* pixels) const override {
+  void read(Index index, const ChooseBox& /*choose*/, std::uint8_t* pixels) const override {
     std::fill_n(pixels, 3072, index);
     ++reads;
   }
@@ -248,6 +254,50 @@ TEST_CASE("the host crops and flips as the backend does", "[data]") {
   }
   CHECK((got.inputs == wanted));
   for (const Sample& sample : got.samples) CHECK((sample.shift_x == 0 && sample.shift_y == 0 && sample.flip == 0));
+}
+
+TEST_CASE("a random resized crop lies in the image, and covers its range of areas and shapes", "[data]") {
+  const Config config = config_of("data.augment=[random_resized_crop] data.crop_scale=[0.1,0.5]");
+  const Augmenter augmenter(config, config.data.augment);
+  std::set<double> areas;
+  std::set<double> aspects;
+  for (Index position = 0; position < 2000; ++position) {
+    const auto [y, x] = augmenter.resized_crop(1, position)(900, 600);
+    CHECK((Range{0, 600}.overlap(y) == y && Range{0, 900}.overlap(x) == x));
+    areas.insert(static_cast<double>(y.size() * x.size()) / (900 * 600));
+    aspects.insert(static_cast<double>(x.size()) / static_cast<double>(y.size()));
+  }
+  CHECK((std::abs(*areas.begin() - 0.1) < 0.005 && std::abs(*areas.rbegin() - 0.5) < 0.005));
+  CHECK((std::abs(*aspects.begin() - 0.75) < 0.01 && std::abs(*aspects.rbegin() - 4.0 / 3) < 0.01));
+  const Box strip = augmenter.resized_crop(1, 0)(1000, 3);  // into which no draw fits
+  CHECK((strip.y == Range{0, 3} && strip.x == Range{498, 502}));
+}
+
+TEST_CASE("a JPEG that is decoded at a smaller scale gives nearly the same pixels", "[data]") {
+  const Extent file = Extent::open(VIT_SOURCE_DIR "/tests/data/images/formats/large_turned.jpg");
+  const ChooseBox corner = [](Index width, Index height) { return Box{{height / 3, height}, {0, width / 2}}; };
+  for (const ChooseBox& choose : {ChooseBox{}, corner}) {
+    std::array<std::array<std::uint8_t, Index{3} * 24 * 24>, 2> pixels{};
+    for (const bool draft : {false, true})
+      load_image(file, {24, Resample::bicubic, 0.8, CropMode::center, draft}, choose, pixels.at(draft ? 1 : 0).data());
+    CHECK(pixels[0] != pixels[1]);
+    const int distance = std::transform_reduce(pixels[0].begin(), pixels[0].end(), pixels[1].begin(), 0, std::plus<>(),
+                                               [](int a, int b) { return std::abs(a - b); });
+    CHECK(distance < 3 * std::ssize(pixels[0]));
+  }
+}
+
+TEST_CASE("class weights have a mean of 1 over the whole batch, whichever part a rank has", "[data]") {
+  const ImageSplits data = generate_images(32, 2, 6);  // whose labels alternate
+  const Config config = config_of("train.batch_size=6 data.shuffle=false train.class_weights=[1,3]");
+  const Batch batch = loader_of(*data.train, config, Use::training, 2, 1).get(0);
+  for (const Sample& sample : batch.samples) CHECK(sample.weight == (sample.label == 0 ? 0.5 : 1.5));
+  CHECK(loader_of(*data.train, config, Use::evaluation).get(0).samples[1].weight == 1);
+
+  const ImageSplits uneven = generate_images(32, 2, 3);
+  const Config balanced = config_of("train.batch_size=3 model.num_labels=2 train.class_weights=balanced");
+  const Batch all = loader_of(*uneven.train, balanced, Use::training).get(0);
+  for (const Sample& sample : all.samples) CHECK(sample.weight == (sample.label == 0 ? 0.75 : 1.5));
 }
 
 TEST_CASE("a rank reads only its own images and their partners", "[data]") {

@@ -74,11 +74,11 @@ void check(const cifar::BatchFile& batch, Index classes = 10) {
 }
 
 void check(const std::string& archive) {
-  const std::optional<ImageSplits> data = open_cifar(archive, cifar::kImageSize, Resample::bilinear, World::alone());
+  const std::optional<ImageSplits> data = open_cifar(archive, {cifar::kImageSize}, World::alone());
   if (!data) throw InputError(archive + ": it holds other files");
   for (const Dataset* dataset : {data->train.get(), data->test.get()}) {
     for (Index i = 0; i < dataset->size(); ++i)
-      check_image(dataset->label(i), data->classes, [&](std::uint8_t* pixels) { dataset->read(i, pixels); });
+      check_image(dataset->label(i), data->classes, [&](std::uint8_t* pixels) { dataset->read(i, {}, pixels); });
   }
 }
 

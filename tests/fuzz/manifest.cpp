@@ -7,12 +7,12 @@
 namespace vit::fuzz {
 
 std::vector<std::string> seeds() {
-  const std::string text =
-      format_manifest({.progress = {40, 0x1p15F, 7},
-                       .slots = {"weight", "velocity"},
-                       .parts = {{18, 1}, {6, 2}},
-                       .parameters = {{"a", {3, 3, {{{0, 2}, {0, 3}, 0, 0}, {{2, 3}, {0, 3}, 1, 0}}}},
-                                      {"b", {1, 3, {{{0, 1}, {0, 3}, 0, 12}}}}}});
+  const std::string text = format_manifest(
+      {.progress = {40, 0x1p15F, 7},
+       .slots = {"weight", "velocity"},
+       .parts = {{18, 1}, {6, 2}},
+       .parameters = {{"a", {3, 3, {{{0, 2}, {0, 3}, 0, 0}, {{2, 3}, {0, 3}, 1, 0}}, {"weight", "velocity"}}},
+                      {"b", {1, 3, {{{0, 1}, {0, 3}, 0, 12}}, {"weight"}}}}});
   return {text.substr(text.find(',') + 1)};
 }
 
@@ -27,7 +27,7 @@ void try_input(const std::string& bytes) {
                   Range{0, entry.cols}.overlap(piece.cols) == piece.cols && piece.cols.size() >= 0,
               "a piece lies within its parameter");
       require(piece.offset >= 0 &&
-                  piece.offset + piece.size() * std::ssize(manifest.slots) <= manifest.parts.at(piece.part).values,
+                  piece.offset + piece.size() * std::ssize(entry.slots) <= manifest.parts.at(piece.part).values,
               "a piece lies within its part");
     }
   }

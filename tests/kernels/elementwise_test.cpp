@@ -209,5 +209,25 @@ TEST_CASE("patches are cut from the padded, cropped and flipped image", "[kernel
   });
 }
 
+TEST_CASE("multiplying by a matrix, a vector, a factor and a norm", "[kernels]") {
+  on_every_backend([](Bench& bench) {
+    const Matrix a = bench.random(9, 37);
+    const Matrix b = bench.random(9, 37);
+    const auto check = [&](Multiply op, const std::function<double(Index, Index)>& factor) {
+      Matrix wanted = a;
+      for (Index i = 0; i < a.rows * a.cols; ++i) wanted.values[i] *= factor(i / a.cols, i % a.cols);
+      op.a = bench.put(a);
+      op.to = op.b.given() ? bench.blank(a.rows, a.cols, DType::f32) : op.a;
+      bench.run(op);
+      CHECK(bench.error(op.to, wanted) <= 1);
+    };
+    const auto norm = [&](double squares) { return bench.put_raw<Totals>({{.grad_squares = squares}}).row<Totals>(0); };
+    check({.b = bench.put(b)}, b);
+    check({.b = bench.put(b, DType::f32).repeated(9), .factor = 3}, [&](Index, Index c) { return 3 * b(0, c); });
+    check({.factor = 3, .norm = norm(16)}, [](Index, Index) { return 0.75; });
+    check({.factor = 2e-7F, .norm = norm(0)}, [](Index, Index) { return 2; });
+  });
+}
+
 }  // namespace
 }  // namespace vit::test

@@ -24,6 +24,7 @@ TEST_CASE("cross-entropy with smoothing and mixed labels, over uneven and empty 
         samples[r].other_label = r % 5 == 0 ? samples[r].label : static_cast<int>(r * 7 % kClasses);
         samples[r].other_share = static_cast<float>(r % 9) / 8;
       }
+      const double weight = samples[r].weight = static_cast<float>(1 + r % 7) / 8;
       wanted.correct += samples[r].label == best ? 1 : 0;
       double sum = 0;
       for (Index c = 0; c < kClasses; ++c) sum += std::exp(logits(r, c));
@@ -31,8 +32,8 @@ TEST_CASE("cross-entropy with smoothing and mixed labels, over uneven and empty 
         const double other = samples[r].other_share;
         const double share = (c == samples[r].label ? 1 - other : 0) + (c == samples[r].other_label ? other : 0);
         const double target = 0.125 / kClasses + 0.875 * share;
-        wanted.loss -= target * std::log(std::exp(logits(r, c)) / sum);
-        d_logits(r, c) = (std::exp(logits(r, c)) / sum - target) * 4;
+        wanted.loss -= weight * target * std::log(std::exp(logits(r, c)) / sum);
+        d_logits(r, c) = (std::exp(logits(r, c)) / sum - target) * 4 * weight;
       }
     }
 

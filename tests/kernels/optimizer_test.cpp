@@ -20,6 +20,7 @@ void check_steps(Bench& bench, const std::function<Op(const Update&)>& make,
       .weight = bench.put(weight, DType::f32), .rounded = bench.blank(1, kSize, bench.dtype()), .weight_decay = kDecay};
   update.ema = bench.put(Matrix(1, kSize), DType::f32);
   update.ema_decay = 0.75F;
+  update.lr_factor = 0.5F;
   Matrix sum(1, kSize);  // of the weights so far, each step's counting 0.75 times as much as the next's
   double count = 0;
   Matrix average = sum;
@@ -29,7 +30,7 @@ void check_steps(Bench& bench, const std::function<Op(const Update&)>& make,
     update.grad = bench.put(scaled, DType::f32);
     update.max_norm = step == 1 ? 0 : step == 2 ? 1000 : 2;
     update.state =
-        bench.put_raw<StepState>({{.step = static_cast<std::uint32_t>(step), .lr = kLr, .loss_scale = kScale}})
+        bench.put_raw<StepState>({{.step = static_cast<std::uint32_t>(step), .lr = 2 * kLr, .loss_scale = kScale}})
             .row<StepState>(0);
     update.totals = totals.row<Totals>(0);
     bench.run(SumSquares{update.grad, totals.row<Totals>(0)});
@@ -89,6 +90,25 @@ TEST_CASE("SGD, with momentum and without", "[kernels]") {
             return weight - kLr * velocity(0, i);
           });
     }
+  });
+}
+
+TEST_CASE("Muon's momentum unscales and clips, and the update after it does not", "[kernels]") {
+  on_every_backend([](Bench& bench) {
+    Matrix mean(1, kSize);
+    const Tensor means = bench.put(mean, DType::f32);
+    check_steps(
+        bench,
+        [&](Update update) {
+          bench.run(Nesterov{update, means, 0.75F});
+          update.is_gradient = false;
+          return Sgd{update, {}, 0};
+        },
+        [&](Index i, double weight, double grad, int /*step*/) {
+          mean(0, i) = 0.75 * mean(0, i) + 0.25 * grad;
+          return weight * (1 - kLr * kDecay) - kLr * (0.75 * mean(0, i) + 0.25 * grad);
+        });
+    CHECK(bench.error(means, mean) <= 1);
   });
 }
 

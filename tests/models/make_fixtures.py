@@ -62,7 +62,7 @@ def record(name: str, model: Any, loss: Any, logits: Any, batch: dict[str, list[
     (folder / "step.json").write_text(json.dumps(step, separators=(",", ":")) + "\n")
 
 
-def record_vit() -> None:
+def vit() -> Any:
     config = transformers.ViTConfig(
         image_size=9,
         patch_size=3,
@@ -73,14 +73,33 @@ def record_vit() -> None:
         num_labels=7,
         layer_norm_eps=1e-3,
     )
-    model = randomise(transformers.ViTForImageClassification(config))
+    return transformers.ViTForImageClassification(config)
+
+
+def dinov2() -> Any:
+    config = transformers.Dinov2Config(
+        image_size=9,
+        patch_size=3,
+        hidden_size=12,
+        num_hidden_layers=2,
+        num_attention_heads=3,
+        mlp_ratio=2,
+        num_labels=7,
+        layer_norm_eps=1e-3,
+        use_mask_token=False,
+    )
+    return transformers.Dinov2ForImageClassification(config)
+
+
+def record_image_model(name: str, model: Any) -> None:
+    model, config = randomise(model), model.config
     pixels = torch.randint(256, (SAMPLES, 3, config.image_size, config.image_size))
     labels = torch.tensor([6, 0, 3])
     mean, std = (torch.tensor(values, dtype=torch.float64).view(3, 1, 1) for values in (IMAGE_MEAN, IMAGE_STD))
     result = model(pixel_values=(pixels.double() / 255 - mean) / std, labels=labels)
-    record("vit", model, result.loss, result.logits, {"pixels": pixels.flatten().tolist(), "labels": labels.tolist()})
-    preprocessor = {"image_mean": IMAGE_MEAN, "image_std": IMAGE_STD}
-    (FIXTURES / "vit" / "preprocessor_config.json").write_text(json.dumps(preprocessor) + "\n")
+    record(name, model, result.loss, result.logits, {"pixels": pixels.flatten().tolist(), "labels": labels.tolist()})
+    preprocessor = {"image_mean": IMAGE_MEAN, "image_std": IMAGE_STD, "size": 9, "crop_size": 9}
+    (FIXTURES / name / "preprocessor_config.json").write_text(json.dumps(preprocessor) + "\n")
 
 
 def record_language_model(name: str, model: Any) -> None:
@@ -127,7 +146,8 @@ def llama(**options: Any) -> Any:
 
 def main() -> None:
     shutil.rmtree(FIXTURES, ignore_errors=True)
-    record_vit()
+    record_image_model("vit", vit())
+    record_image_model("dinov2", dinov2())
     record_language_model("gpt2", gpt2())
     # Of a head's four frequencies, this scaling keeps one, blends one and slows two.
     scaling = {

@@ -2,7 +2,7 @@
 #include <cmath>
 #include <nlohmann/json.hpp>
 
-#include "lib/checkpoint/hub_weights.hpp"
+#include "lib/checkpoint/stored_weights.hpp"
 #include "lib/engine/launch.hpp"
 #include "tests/support/catch.hpp"
 #include "tests/support/jobs.hpp"
@@ -86,11 +86,11 @@ Loader loader_of(Worker& worker, const Batch& batch) {
 }
 
 TEST_CASE("the loss and every raw gradient are those of transformers", "[models]") {
-  for (const std::string name : {"vit", "gpt2", "llama", "llama_tied"}) {
+  for (const std::string name : {"vit", "dinov2", "gpt2", "llama", "llama_tied"}) {
     INFO(name);
     Fixture fixture(name);
-    const HubWeights gradients(fixture.folder + "/gradients", "");
-    gradients.expect(hub_tensors(fixture.job.parameters()), [](const std::string& /*tensor*/) { return false; });
+    const auto gradients = open_weights(fixture.folder + "/gradients", {});
+    gradients->expect(fixture.job.parameters(), [](const std::string& /*tensor*/) { return false; });
 
     Worker& worker = fixture.launch.worker();
     const Parameters& parameters = worker.context().parameters;
@@ -102,21 +102,24 @@ TEST_CASE("the loss and every raw gradient are those of transformers", "[models]
     REQUIRE(grads.size() == parameters.all().size());
     for (std::size_t i = 0; i < grads.size(); ++i) {
       INFO(parameters.all()[i].spec.name);
-      CHECK(mismatches(grads[i], gradients.read(parameters.all()[i])) == 0);
+      CHECK(mismatches(grads[i], gradients->shard_of(parameters.all()[i])) == 0);
     }
   }
 }
 
-TEST_CASE("a ViT's logits are those of transformers", "[models]") {
-  Fixture fixture("vit");
-  Worker& worker = fixture.launch.worker();
-  Loader loader = loader_of(worker, fixture.recorded.batch);
-  std::vector<float> logits;
-  worker.evaluate(loader, [&](const Batch& /*batch*/, const std::vector<float>& all) {
-    logits = all;
-    return true;
-  });
-  CHECK(mismatches(logits, fixture.recorded.logits) == 0);
+TEST_CASE("an image model's logits are those of transformers", "[models]") {
+  for (const std::string name : {"vit", "dinov2"}) {
+    INFO(name);
+    Fixture fixture(name);
+    Worker& worker = fixture.launch.worker();
+    Loader loader = loader_of(worker, fixture.recorded.batch);
+    std::vector<float> logits;
+    worker.evaluate(loader, [&](const Batch& /*batch*/, const std::vector<float>& all) {
+      logits = all;
+      return true;
+    });
+    CHECK(mismatches(logits, fixture.recorded.logits) == 0);
+  }
 }
 
 // A language model's logits never leave its head. With one row labelled, the loss shows that label's log-probability.

@@ -26,11 +26,15 @@ std::string language_model(const std::string& type) {
                      : "model.num_attention_heads=6 model.num_key_value_heads=3 model.head_dim=6 model.pad_token_id=3");
 }
 
+std::string dinov2() {
+  return awkward() + "model.type=dinov2 model.hidden_size=26 model.intermediate_size=52 model.layerscale_value=0.7 ";
+}
+
 // Runs work(job, its world) on as many ranks as the layout needs, while the others wait. Unless the words start with
 // `model.type`, they change the awkward ViT.
 void on_layout(const std::string& words, const std::function<void(const Job&, const World&)>& work) {
   INFO(words);
-  Job job = job_of(words.starts_with("model.type=") ? words : awkward() + words);
+  Job job = job_of(words.starts_with("model.type=") || words.starts_with(awkward()) ? words : awkward() + words);
   REQUIRE(job.mesh.ranks() <= world().size());
   try {
     if (world().rank() < job.mesh.ranks()) {
@@ -71,7 +75,7 @@ double loss_of_logits(const Job& job, const World& ranks, Worker& worker, const 
 
 double loss_of_five_samples(const Job& job, const World& ranks, Worker& worker) {
   const Config& config = job.config;
-  if (config.model.type == "vit")
+  if (job.task().batch_shape(config).logits > 0)
     return loss_of_logits(job, ranks, worker,
                           *generate_images(config.model.image_size, config.model.num_labels, 5).train);
   const Vocabulary vocabulary{config.model.vocab_size.value()};
@@ -87,7 +91,8 @@ void check_ema(const Job& job, const World& ranks, Launch& launch) {
   const auto download = [&](const Slot& slot) {
     std::vector<std::vector<float>> shards;
     shards.reserve(slot.shards.size());
-    for (const Tensor& shard : slot.shards) shards.push_back(parameters.download(shard));
+    for (const Tensor& shard : slot.shards)
+      shards.push_back(shard.given() ? parameters.download(shard) : std::vector<float>{});
     return shards;
   };
   const std::vector<Slot>& slots = worker.optimizer().slots();
@@ -98,7 +103,7 @@ void check_ema(const Job& job, const World& ranks, Launch& launch) {
   const auto average = download(slots.back());
   bool follows = true;
   for (std::size_t i = 0; i < weights.size(); ++i) {
-    for (std::size_t j = 0; j < weights[i].size(); ++j)
+    for (std::size_t j = 0; j < average[i].size(); ++j)
       follows &= std::abs(average[i][j] - (3.0 * before[i][j] + 4.0 * weights[i][j]) / 7) < 1e-6;
   }
   CHECK(follows);
@@ -106,7 +111,9 @@ void check_ema(const Job& job, const World& ranks, Launch& launch) {
   double averaged = 0;
   worker.optimizer().with_ema([&] { averaged = loss_of_five_samples(job, ranks, worker); });
   CHECK((download(slots.front()) == weights));
-  for (std::size_t i = 0; i < average.size(); ++i) parameters.set(parameters.all()[i], average[i]);
+  for (std::size_t i = 0; i < average.size(); ++i) {
+    if (!parameters.all()[i].spec.training.frozen) parameters.set(parameters.all()[i], average[i]);
+  }
   parameters.refresh_compute_weights();
   CHECK(loss_of_five_samples(job, ranks, worker) == averaged);
 }
@@ -315,6 +322,88 @@ TEST_CASE("GPT-2 and Llama match one rank in every mode, schedule and ZeRO stage
       check_matches(language_model(type) + layout);
     }
   }
+}
+
+TEST_CASE("DINOv2 matches one rank, also where its tokens are split", "[.][8 ranks]") {
+  for (const std::string layout :
+       {"tp_size=3 sequence_parallel=true sep_size=2 sep_mode=ring_attn",
+        "sep_size=7 model.patch_size=16 precision=fp16",
+        "tp_mode=2d tp_size=6 train.batch_size=27 num_slices=3 recompute=true", "tp_mode=2.5d tp_size=8",
+        "tp_mode=3d tp_size=8 precision=bf16 train.batch_size=3",
+        "pp_size=2 num_microbatches=3 pp_schedule=zero_bubble tp_size=2 sharding_size=2 sharding_stage=3"}) {
+    check_matches(dinov2() + layout);
+  }
+}
+
+TEST_CASE("frozen layers, their rates and class weights match one rank", "[.][8 ranks]") {
+  const std::string tuned = "optimizer.layer_decay=0.7 model.num_hidden_layers=4 ";
+  const std::string images = tuned + "train.class_weights=balanced optimizer.head_lr=0.05 ";
+  const std::array models{awkward() + images, dinov2() + images, language_model("gpt2") + tuned,
+                          language_model("llama") + tuned};
+  const std::array layouts{
+      "tp_mode=3d tp_size=8 num_slices=2", "pp_size=3 num_microbatches=3 sharding_size=2 train.weight_average=0.5",
+      "tp_mode=2d tp_size=4 sharding_size=2 sharding_stage=3 recompute=true precision=bf16",
+      "pp_size=2 num_microbatches=2 pp_schedule=zero_bubble sep_size=2 sharding_size=2 sharding_stage=2"};
+  std::size_t turn = 0;
+  for (const std::string& model : models) {
+    for (const std::string frozen : {"0", "3", "all"}) {
+      const std::string words =
+          fmt::format("{}model.freeze_layers={} {}", model, frozen, layouts[turn++ % layouts.size()]);
+      const bool is_tied = model.starts_with("model.type=gpt2");
+      check_matches(words + (is_tied && frozen == "all" ? " model.tie_word_embeddings=false" : ""));
+    }
+  }
+}
+
+// Each rank also trains the whole model alone, and compares how its own shards have moved.
+void check_updates_match(const std::string& words) {
+  on_layout(words, [&](const Job& job, const World& ranks) {
+    using Weights = std::map<std::string, std::vector<float>>;
+    const auto moves = [](Launch& launch) {
+      const Parameters& parameters = launch.worker().context().parameters;
+      Weights moved;
+      for (const Parameter& one : parameters.all()) moved[one.spec.name] = parameters.download(one.value);
+      Loader loader = launch.loader(Use::training);
+      for (Index step = 1; step <= 3; ++step) launch.worker().step(loader.get(step - 1), step, 0.01);
+      for (const Parameter& one : parameters.all()) {
+        std::vector<float>& own = moved[one.spec.name];
+        std::ranges::transform(parameters.download(one.value), own, own.begin(), std::minus<>());
+      }
+      return moved;
+    };
+    Launch launch(job, ranks, ranks.connector());
+    Weights got = moves(launch);
+    CHECK(launch.worker().footprint().sent == dry_run(job, ranks.rank()).sent);
+
+    Config config = job.config;
+    config.parallel = {};
+    config.device = Device::cpu;
+    Job whole(*job.model, config, 1);
+    whole.data = job.data;
+    const World alone = World::alone();
+    Launch reference(whole, alone, {});
+    Weights wanted = moves(reference);
+    for (const Parameter& one : launch.worker().context().parameters.all()) {
+      INFO(one.spec.name);
+      Index mismatches = 0;
+      for (Index i = 0; i < one.value.size(); ++i) {
+        const Index element =
+            (one.rows.begin + i / one.cols.size()) * one.spec.cols.size() + one.cols.begin + i % one.cols.size();
+        mismatches += std::abs(got[one.spec.name][i] - wanted[one.spec.name][element]) < 2e-5 ? 0 : 1;  // of about 6e-3
+      }
+      CHECK(mismatches == 0);
+    }
+  });
+}
+
+TEST_CASE("Muon's updates match one rank's", "[.][8 ranks]") {
+  const std::string muon = "optimizer.name=muon optimizer.eps=0.001 ";
+  check_updates_match(muon + "tp_mode=2d tp_size=6");
+  check_updates_match(muon + "tp_size=7 model.freeze_layers=1");
+  check_updates_match(language_model("gpt2") + muon + "tp_mode=2.5d tp_size=8");
+  check_updates_match(language_model("llama") + muon + "tp_mode=3d tp_size=4 sharding_size=2 sharding_stage=3");
+  check_updates_match(language_model("llama") + muon + "pp_size=2 num_microbatches=2 dp_size=2 sharding_size=2");
+  check_matches(muon + "tp_size=2 dp_size=3 precision=bf16 train.weight_average=0.5", 3);
 }
 
 TEST_CASE("a head that works in several chunks of rows matches one rank", "[.][8 ranks]") {

@@ -42,11 +42,39 @@ void for_each_byte(const Box& box, Index size, const Visit& visit) {
 bool Augmenter::uses(Augment kind) const { return std::find(kinds_.begin(), kinds_.end(), kind) != kinds_.end(); }
 
 bool Augmenter::needs_host() const {
-  return uses(Augment::rand_augment) || uses(Augment::erase) || uses(Augment::mixup) || uses(Augment::cutmix);
+  return uses(Augment::random_resized_crop) || uses(Augment::rand_augment) || uses(Augment::erase) ||
+         uses(Augment::mixup) || uses(Augment::cutmix);
 }
 
 RandomStream Augmenter::stream(Purpose purpose, Index part) const {
   return {static_cast<std::uint64_t>(config_.seed), purpose, static_cast<std::uint32_t>(part)};
+}
+
+// Szegedy et al., as torchvision has it: a share of the area, whose sides are at most 4 to 3. If ten draws do not fit,
+// it is the largest such box in the centre.
+ChooseBox Augmenter::resized_crop(Index step, Index position) const {
+  if (!uses(Augment::random_resized_crop)) return {};
+  return [this, step, position](Index image_width, Index image_height) -> Box {
+    constexpr Index kAttempts = 10;
+    const std::vector<double>& scale = config_.data.crop_scale;
+    for (Index attempt = 0; attempt < kAttempts; ++attempt) {
+      const RandomWords words = stream(Purpose::resized_crop, attempt).draw(step, position);
+      const double area =
+          std::lerp(scale[0], scale[1], uniform(words[0])) * static_cast<double>(image_width * image_height);
+      const double aspect = std::pow(4.0 / 3, 2 * uniform(words[1]) - 1);
+      const Index width = std::lround(std::sqrt(area * aspect));
+      const Index height = std::lround(std::sqrt(area / aspect));
+      if (std::min(width, height) < 1 || width > image_width || height > image_height) continue;
+      const Index top = pick(words[2], image_height - height + 1);
+      const Index left = pick(words[3], image_width - width + 1);
+      return {{top, top + height}, {left, left + width}};
+    }
+    const auto centred = [](Index side, Index other) {
+      const Index length = std::min(side, (4 * other + 1) / 3);
+      return Range{(side - length) / 2, (side - length) / 2 + length};
+    };
+    return {centred(image_height, image_width), centred(image_width, image_height)};
+  };
 }
 
 Sample Augmenter::framing(Index step, Index position) const {

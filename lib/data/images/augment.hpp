@@ -5,14 +5,9 @@
 #include <cstdint>
 
 #include "kernels/ops.hpp"
-#include "lib/config/config.hpp"
+#include "lib/data/images/image.hpp"
 
 namespace vit {
-
-struct Box {
-  Range y;
-  Range x;
-};
 
 // How an image takes in another of its batch. With no share it stays as it is.
 struct Mix {
@@ -27,6 +22,8 @@ class Augmenter {
 
   // A crop and a flip alone are left to the backend, which does them as it cuts patches.
   bool needs_host() const;
+
+  ChooseBox resized_crop(Index step, Index position) const;  // empty without that augmentation
 
   // Only the shifts and the flip are set.
   Sample framing(Index step, Index position) const;

@@ -1,31 +1,24 @@
 #include "lib/data/images/batches.hpp"
 
-#include <atomic>
+#include <cmath>
 #include <map>
 #include <numeric>
-
 #include <utility>
+
 #include "lib/data/images/augment.hpp"
+#include "lib/data/images/on_threads.hpp"
 
 namespace vit {
 namespace {
 
-// Calls work(0) to work(count - 1), on this thread and `threads` - 1 others. Images differ in size, so each thread
-// takes the next one when it is free.
-void on_threads(Index count, Index threads, const std::function<void(Index)>& work) {
-  std::atomic<Index> next = 0;
-  const auto take_turns = [&] {
-    try {
-      for (Index i = next++; i < count; i = next++) work(i);
-    } catch (...) {
-      next = count;
-      throw;
-    }
-  };
-  std::vector<std::future<void>> others;
-  for (Index i = 1; i < std::min(threads, count); ++i) others.push_back(std::async(std::launch::async, take_turns));
-  take_turns();
-  for (std::future<void>& other : others) other.get();
+// For each label, or nothing if the classes are not weighted.
+std::vector<double> class_weights(const Dataset& dataset, const Config& config) {
+  const ClassWeights chosen = config.train.class_weights.value_or(ClassWeights{});
+  if (!chosen.balanced) return chosen.listed;
+  std::vector<double> weights(config.model.num_labels);
+  for (Index i = 0; i < dataset.size(); ++i) ++weights[dataset.label(i)];
+  for (double& weight : weights) weight = 1 / std::max(weight, 1.0);
+  return weights;
 }
 
 class ImageBatches final : public BatchSource {
@@ -37,6 +30,7 @@ class ImageBatches final : public BatchSource {
         augmenter_(config, training_ ? config.data.augment : std::vector<Augment>{}),
         threads_(takes_stored_images() ? 1 : threads),
         batches_per_epoch_(count_batches(dataset.size(), config.train.batch_size, training_ && config.data.drop_last)),
+        class_weights_(training_ ? class_weights(dataset, config) : std::vector<double>{}),
         order_(dataset.size()) {}
 
   Index batches_per_epoch() const override { return batches_per_epoch_; }
@@ -48,6 +42,7 @@ class ImageBatches final : public BatchSource {
  private:
   bool takes_stored_images() const { return !dataset_.decodes() && !augmenter_.needs_host(); }
   void order_epoch(Index epoch);
+  void weigh_samples(Index number, Range positions, Batch& batch) const;
   void read_images(Index number, const BatchNeeds& needs, Batch& batch);
   Index image_at(Index number, Index position) const;
 
@@ -57,6 +52,7 @@ class ImageBatches final : public BatchSource {
   Augmenter augmenter_;
   Index threads_;
   Index batches_per_epoch_;
+  std::vector<double> class_weights_;
   Tensor resident_;  // every image, one to a row
   std::vector<Index> order_;
   Index ordered_epoch_ = -1;
@@ -71,7 +67,7 @@ void ImageBatches::keep_inputs_on(Backend& backend, Storage& home) {
   std::vector<std::uint8_t> images(at_once * bytes);
   for (Index first = 0; first < resident_.rows; first += at_once) {
     const Range rows{first, std::min(first + at_once, resident_.rows)};
-    for (Index i = rows.begin; i < rows.end; ++i) dataset_.read(i, &images[(i - first) * bytes]);
+    for (Index i = rows.begin; i < rows.end; ++i) dataset_.read(i, {}, &images[(i - first) * bytes]);
     backend.run(Upload{images.data(), resident_.row_range(rows)});
   }
 }
@@ -106,8 +102,22 @@ void ImageBatches::read(Index number, const Needs& needs_of, Batch& batch) {
     }
     batch.samples.push_back(sample);
   }
+  if (!class_weights_.empty()) weigh_samples(number, needs.samples, batch);
   batch.resident = resident_;
   if (!batch.resident.given()) read_images(number, needs, batch);
+}
+
+// The weights of the whole batch have a mean of 1, so the loss is their weighted mean, as in PyTorch.
+void ImageBatches::weigh_samples(Index number, Range positions, Batch& batch) const {
+  const auto class_weight = [&](Index position) { return class_weights_[dataset_.label(image_at(number, position))]; };
+  std::vector<double> weights(batch.size);
+  for (Index position = 0; position < batch.size; ++position) {
+    const Mix mix = augmenter_.choose_mix(number + 1, position, batch.size);
+    weights[position] = std::lerp(class_weight(position), class_weight(mix.partner), double{mix.share});
+  }
+  const double mean = std::accumulate(weights.begin(), weights.end(), 0.0) / static_cast<double>(batch.size);
+  for (Index i = 0; i < positions.size(); ++i)
+    batch.samples[i].weight = static_cast<float>(weights[positions.begin + i] / mean);
 }
 
 void ImageBatches::read_images(Index number, const BatchNeeds& needs, Batch& batch) {
@@ -134,7 +144,8 @@ void ImageBatches::read_images(Index number, const BatchNeeds& needs, Batch& bat
   std::vector<std::uint8_t>& images = mixing ? unmixed_ : batch.inputs;
   images.resize(positions.size() * bytes);
   on_threads(std::ssize(positions), threads_, [&](Index row) {
-    dataset_.read(image_at(number, positions[row]), &images[row * bytes]);
+    dataset_.read(image_at(number, positions[row]), augmenter_.resized_crop(number + 1, positions[row]),
+                  &images[row * bytes]);
     if (augmenter_.needs_host()) augmenter_.alter(number + 1, positions[row], &images[row * bytes]);
   });
   if (!mixing) return;
@@ -149,10 +160,6 @@ void ImageBatches::read_images(Index number, const BatchNeeds& needs, Batch& bat
 
 std::unique_ptr<BatchSource> image_batches(const Dataset& dataset, const Config& config, Use use, Index threads) {
   return std::make_unique<ImageBatches>(dataset, config, use, threads);
-}
-
-void check_images(const Dataset& dataset, Range images, Index threads) {
-  on_threads(images.size(), threads, [&](Index i) { dataset.check(images.begin + i); });
 }
 
 }  // namespace vit

@@ -141,9 +141,8 @@ std::vector<Folder> find_folders(const std::string& path, const Variant& variant
 
 class JoinedBatches final : public Dataset {
  public:
-  JoinedBatches(const Folder& folder, const Edition& edition, std::span<const char* const> names, Index image_size,
-                Resample resample)
-      : image_size_(image_size), resample_(resample) {
+  JoinedBatches(const Folder& folder, const Edition& edition, std::span<const char* const> names, const Resize& resize)
+      : resize_(resize) {
     for (const std::string name : names) {
       starts_.push_back(size_);
       batches_.push_back(edition.read_batch(folder.open(name + edition.ending), *edition.variant));
@@ -159,11 +158,11 @@ class JoinedBatches final : public Dataset {
     return batches_[batch].labels[index - starts_[batch]];
   }
 
-  void read(Index index, std::uint8_t* pixels) const override {
-    resize_image(stored(index).data(), kImageSize, image_size_, resample_, pixels);
+  void read(Index index, const ChooseBox& choose, std::uint8_t* pixels) const override {
+    resize_image(stored(index).data(), kImageSize, resize_, choose, pixels);
   }
 
-  bool decodes() const override { return image_size_ != kImageSize; }
+  bool decodes() const override { return resize_.size != kImageSize || resize_.before_crop() != kImageSize; }
 
   std::vector<std::uint64_t> fingerprint() const override {
     constexpr Index kMostBytes = Index{256} << 20U;
@@ -200,20 +199,18 @@ class JoinedBatches final : public Dataset {
     return std::upper_bound(starts_.begin(), starts_.end(), index) - starts_.begin() - 1;
   }
 
-  Index image_size_;
-  Resample resample_;
+  Resize resize_;
   std::vector<BatchFile> batches_;
   std::vector<Index> starts_;  // each batch's first index
   Index size_ = 0;
 };
 
 // Many people have both editions side by side. That is ambiguous only if they differ.
-ImageSplits open_folders(const std::vector<Folder>& folders, const Variant& variant, Index image_size,
-                         Resample resample) {
+ImageSplits open_folders(const std::vector<Folder>& folders, const Variant& variant, const Resize& resize) {
   const auto open = [&](const Folder& folder) {
     const Edition& edition = *folder.edition(variant);
     const auto join = [&](std::span<const char* const> names) {
-      return std::make_shared<JoinedBatches>(folder, edition, names, image_size, resample);
+      return std::make_shared<JoinedBatches>(folder, edition, names, resize);
     };
     return std::array{join(edition.batches.first(edition.batches.size() - 1)), join(edition.batches.last(1))};
   };
@@ -235,8 +232,7 @@ ImageSplits open_folders(const std::vector<Folder>& folders, const Variant& vari
 
 }  // namespace
 
-std::optional<ImageSplits> open_cifar(const std::string& path, Index image_size, Resample resample,
-                                      const World& world) {
+std::optional<ImageSplits> open_cifar(const std::string& path, const Resize& resize, const World& world) {
   std::error_code unreadable;
   const bool is_archive = !fs::is_directory(path, unreadable);
   const std::vector<Folder> unpacked = folders_in_archive(is_archive ? path : "", world);
@@ -245,7 +241,7 @@ std::optional<ImageSplits> open_cifar(const std::string& path, Index image_size,
     std::optional<ImageSplits> data;
     world.together([&] {
       const std::vector<Folder> folders = holding(*variant, is_archive ? unpacked : found);
-      if (!folders.empty()) data = open_folders(folders, *variant, image_size, resample);
+      if (!folders.empty()) data = open_folders(folders, *variant, resize);
     });
     std::array<Index, 2> any{data ? 1 : 0, data ? 0 : 1};
     world.max(any);

@@ -1,10 +1,11 @@
 #include "lib/data/images/confusion.hpp"
 
 #include <fmt/format.h>
+
 #include <algorithm>
 #include <map>
-
 #include <nlohmann/json.hpp>
+
 #include "lib/base/file.hpp"
 #include "lib/base/json.hpp"
 #include "lib/base/table.hpp"
@@ -49,6 +50,33 @@ class ConfusionMatrix final : public Scorer {
 
   void add(Index image, std::span<const float> logits) override {
     ++counts_[{truth_.label(image), std::max_element(logits.begin(), logits.end()) - logits.begin()}];
+    const Index truth = truth_.label(image);
+    Index ahead = 0;  // of equal logits the first label wins, as it does in the loss
+    for (Index label = 0; label < std::ssize(logits); ++label)
+      ahead += logits[label] > logits[truth] || (logits[label] == logits[truth] && label < truth) ? 1 : 0;
+    in_top5_ += ahead < 5 ? 1 : 0;
+  }
+
+  // As in scikit-learn, balanced accuracy is a mean over the classes that have images, and macro F1 over those that
+  // have images or are predicted.
+  Scores scores() const override {
+    std::map<Index, double> mentions;  // of each class, as the truth and as the prediction
+    double images = 0;
+    for (const auto& [labels, count] : counts_) {
+      for (double* sum : {&mentions[labels.first], &mentions[labels.second], &images})
+        *sum += static_cast<double>(count);
+    }
+    if (counts_.empty()) return {};
+    const std::map<Index, ClassScore> classes = by_class(counts_);
+    double recalls = 0;
+    double f1s = 0;
+    for (const auto& [label, own] : classes) {
+      recalls += own.accuracy();
+      f1s += 2 * static_cast<double>(own.correct) / mentions[label];
+    }
+    return {{"top5_accuracy", static_cast<double>(in_top5_) / images},
+            {"balanced_accuracy", recalls / static_cast<double>(classes.size())},
+            {"macro_f1", f1s / static_cast<double>(mentions.size())}};
   }
 
   void save(const std::string& run_folder, Index step) const override {
@@ -86,6 +114,7 @@ class ConfusionMatrix final : public Scorer {
   const Dataset& truth_;
   std::vector<std::string> names_;
   Confusion counts_;
+  Index in_top5_ = 0;
 };
 
 }  // namespace

@@ -42,13 +42,16 @@ class Selection final : public Dataset {
 
   Index size() const override { return chosen_ ? std::ssize(*chosen_) : whole_->size(); }
   int label(Index index) const override { return labels_[whole_->label(place(index))]; }
-  void read(Index index, std::uint8_t* pixels) const override { whole_->read(place(index), pixels); }
+  void read(Index index, const ChooseBox& choose, std::uint8_t* pixels) const override {
+    whole_->read(place(index), choose, pixels);
+  }
   bool decodes() const override { return whole_->decodes(); }
   void check(Index index) const override { whole_->check(place(index)); }
   std::vector<std::uint64_t> fingerprint() const override {
     return size() > 0 ? whole_->fingerprint() : std::vector<std::uint64_t>{};
   }
   std::optional<std::string> changed_file() const override { return whole_->changed_file(); }
+  std::vector<std::string> replaced_files() const override { return whole_->replaced_files(); }
 
  private:
   Index place(Index index) const { return chosen_ ? (*chosen_)[index] : index; }
@@ -69,7 +72,7 @@ void require_path(const Config& config) {
 }
 
 // Returns what make(the config's source) does.
-ImageSplits open_source(const Config& config, const World& world, Splits splits,
+ImageSplits open_source(Config& config, const World& world, Use use,
                         const std::function<ImageSplits(const ImageSplits&)>& make) {
   std::optional<ImageSplits> data;
   if (is_generated(config, world)) {
@@ -77,16 +80,16 @@ ImageSplits open_source(const Config& config, const World& world, Splits splits,
                            std::max(kGeneratedSamples, config.train.batch_size));
   } else {
     world.together([&] { require_path(config); });
-    data = open_cifar(config.data.path, config.model.image_size, config.data.resample, world);
+    data = open_cifar(config.data.path, Resize::of(config), world);
   }
-  if (!data) data = open_image_folder(config, world, splits);
+  if (!data) data = open_image_folder(config, world, use);
   if (data) {
     world.together([&] { data = make(*data); });
     return *data;
   }
   throw InputError(config.data.path +
                    ": this does not hold CIFAR-10's data_batch_1.bin or data_batch_1, CIFAR-100's train.bin or train, "
-                   "or unpacked images as train/CLASS/IMAGE and test/CLASS/IMAGE. scripts/download_cifar10.sh fetches "
+                   "or unpacked images as CLASS/IMAGE or with a metadata.csv. scripts/download_cifar10.sh fetches "
                    "CIFAR-10");
 }
 
@@ -123,8 +126,11 @@ ImageSplits select(ImageSplits data, const Config& config, std::optional<Index> 
 
 ImageSplits select_for_training(const ImageSplits& whole, const Config& config) {
   if (whole.train->size() == 0)
-    throw InputError(config.data.path + ": there is no JPEG or PNG image to train on, as train/CLASS/IMAGE");
+    throw InputError(config.data.path + ": there is no image to train on, as train/CLASS/IMAGE");
   ImageSplits data = select(whole, config, config.data.max_train_images);
+  const ClassWeights weights = config.train.class_weights.value_or(ClassWeights{.balanced = true});
+  if (!weights.balanced && std::ssize(weights.listed) != config.model.num_labels)
+    throw InputError(fmt::format("{}, but {}", config.quote("train.class_weights"), config.quote("model.num_labels")));
   if (data.train->size() < config.train.batch_size && config.data.drop_last) {
     throw InputError(
         fmt::format("{}, but {}; lower it, or set data.drop_last to false", config.quote("train.batch_size"),
@@ -141,22 +147,38 @@ bool user_gave_num_labels(const Config& config) {
   return !config.model.init_from || origin->second != std::filesystem::path(*config.model.init_from) / kModelFile;
 }
 
-// A class with no test image need not be known to the model.
+// If the model's own names are numbers, they are meant, and not the labels' places.
+std::optional<int> label_of_number(int number, const Config& config) {
+  const std::vector<std::string>& names = config.label_names;
+  const bool has_numbers = !names.empty() && label_number(names[0]).has_value();
+  const Index label =
+      has_numbers ? std::ranges::find(names, std::optional(number), label_number) - names.begin() : number;
+  return Range{0, config.model.num_labels}.contains(label) ? std::optional(static_cast<int>(label)) : std::nullopt;
+}
+
+// A class with no test image need not be known to the model. Folders that are named by number hold that label.
 ImageSplits select_for_testing(ImageSplits data, const Config& config) {
   std::set<int> tested;
   for (Index i = 0; i < data.test->size() && !data.label_names.empty(); ++i) tested.insert(data.test->label(i));
   std::vector<std::string> names;
-  std::vector<int> labels(data.classes);
+  std::vector<int> numbers;
   for (const int label : tested) {
-    labels[label] = static_cast<int>(names.size());
-    names.push_back(data.label_names[label]);
+    const int number = label_number(names.emplace_back(data.label_names[label])).value_or(-1);
+    if (const std::optional<int> own = label_of_number(number, config)) numbers.push_back(*own);
   }
-  if (!find_labels(names, config.label_names).empty()) {
-    data.train = std::make_shared<Selection>(data.train, 0, labels);
-    data.test = std::make_shared<Selection>(data.test, std::nullopt, labels);
-    data.label_names = names;
+  std::vector<int> found = find_labels(names, config.label_names);
+  if (found.empty() && numbers.size() == names.size()) found = numbers;
+  if (found.empty()) {
+    data.matched_by_number = !names.empty() && !config.label_names.empty();
+    return select(data, config, 0);
   }
-  return select(data, config, 0);
+  std::vector<int> labels(data.classes);
+  for (std::size_t i = 0; const int label : tested) labels[label] = found[i++];
+  data.train = std::make_shared<Selection>(data.train, 0, labels);
+  data.test = std::make_shared<Selection>(data.test, config.data.max_test_images, labels);
+  data.label_names = config.label_names;
+  data.classes = config.model.num_labels;
+  return data;
 }
 
 ImageSplits adopt(const ImageSplits& data, Config& config) {
@@ -173,16 +195,21 @@ ImageSplits adopt(const ImageSplits& data, Config& config) {
 
 }  // namespace
 
-ImageSplits open_test_images(const Config& config, const World& world) {
-  return open_source(config, world, Splits::test,
+ImageSplits open_test_images(Config& config, const World& world) {
+  return open_source(config, world, Use::evaluation,
                      [&](const ImageSplits& data) { return select_for_testing(data, config); });
 }
 
 ImageSplits open_images(Config& config, const World& world) {
-  return open_source(config, world, Splits::both, [&](const ImageSplits& data) { return adopt(data, config); });
+  return open_source(config, world, Use::training, [&](const ImageSplits& data) { return adopt(data, config); });
 }
 
 std::string unnamed_label(std::size_t label) { return fmt::format("LABEL_{}", label); }
+
+std::optional<int> label_number(const std::string& name) {
+  const bool is_number = !name.empty() && name.size() < 10 && name.find_first_not_of("0123456789") == std::string::npos;
+  return is_number ? std::optional(std::stoi(name)) : std::nullopt;
+}
 
 std::vector<std::string> all_label_names(const Config& config) {
   std::vector<std::string> names = config.label_names;
@@ -191,11 +218,12 @@ std::vector<std::string> all_label_names(const Config& config) {
   return names;
 }
 
-Checksum checksum_of(const ImageSplits& data) {
+Checksum checksum_of(const ImageSplits& data, Cover cover) {
   std::vector<std::uint64_t> words;
   for (const Dataset* dataset : {data.train.get(), data.test.get()}) {
     words.push_back(dataset->size());
     for (Index i = 0; i < dataset->size(); ++i) words.push_back(dataset->label(i));
+    if (cover == Cover::labels) continue;
     for (const std::uint64_t word : dataset->fingerprint()) words.push_back(word);
   }
   return checksum(std::as_bytes(std::span(words)));

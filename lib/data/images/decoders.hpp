@@ -1,4 +1,4 @@
-// JPEG through libjpeg-turbo, and PNG through libpng.
+// Image files to pixels, each format through its own library.
 #pragma once
 
 #include <cstdint>
@@ -18,10 +18,27 @@ struct DecodedImage {
 
 enum class Decode : std::uint8_t { header, pixels };
 
-// Throws InputError.
-DecodedImage decode_image(const Extent& file, Decode depth);
+// The file's content gives its format. An animation gives its first frame. A JPEG's sides are divided by `shrink`,
+// which is 1, 2, 4 or 8, and rounded up. Throws InputError.
+DecodedImage decode_image(const Extent& file, Decode depth, int shrink = 1);
+
+inline constexpr Index kSignatureBytes = 32;
+bool is_image(std::string_view start);  // of a file
+bool is_jpeg(std::string_view start);
 
 // `exif` starts at its TIFF header. A damaged one gives 1, which is upright.
 int exif_orientation(std::string_view exif);
+
+// ---- For the files in codecs/
+
+DecodedImage decode_jpeg(const Extent& file, Decode depth, int shrink);
+DecodedImage decode_png(const Extent& file, Decode depth);
+DecodedImage decode_gif(const Extent& file, Decode depth);
+DecodedImage decode_tiff(const Extent& file, Decode depth);
+DecodedImage decode_webp(const Extent& file, Decode depth);
+DecodedImage decode_bitmap(const Extent& file);  // BMP, or one of Netpbm's formats
+
+DecodedImage image_of(const Extent& file, Index width, Index height);  // without bytes; refuses one over the limit
+std::string whole_file(const Extent& file);                            // likewise
 
 }  // namespace vit

@@ -17,8 +17,16 @@ class Stripes final : public Dataset {
   Index size() const override { return images_.size(); }
   int label(Index index) const override { return static_cast<int>(index % classes_); }
 
+  void read(Index index, const ChooseBox& choose, std::uint8_t* pixels) const override {
+    draw(index, pixels);
+    if (choose)
+      resize_image(std::vector(pixels, pixels + 3 * image_size_ * image_size_).data(), image_size_, {image_size_},
+                   choose, pixels);
+  }
+
+ private:
   // Stripes run along an axis, so that a crop or a flip keeps the class.
-  void read(Index index, std::uint8_t* pixels) const override {
+  void draw(Index index, std::uint8_t* pixels) const {
     const auto image = static_cast<std::uint32_t>(images_.begin + index);
     const RandomWords tint = kClassLook.draw(0, label(index));
     const Index period = 4 + 2 * (label(index) / 2 % 5);
@@ -36,7 +44,6 @@ class Stripes final : public Dataset {
     }
   }
 
- private:
   static constexpr RandomStream kClassLook{0, Purpose::generated_image, 0};
   static constexpr RandomStream kPhase{0, Purpose::generated_image, 1};
   static constexpr RandomStream kNoise{0, Purpose::generated_image, 2};

@@ -1,5 +1,6 @@
 #include "lib/data/images/image.hpp"
 
+#include <bit>
 #include <cmath>
 
 #include "lib/data/images/decoders.hpp"
@@ -24,6 +25,9 @@ struct View {
   }
   View transposed() const { return {data, height, width, y_stride, x_stride, channel_stride}; }
   View mirrored() const { return {&at(0, 0, width - 1), width, height, -x_stride, y_stride, channel_stride}; }
+  View part(const Box& box) const {
+    return {&at(0, box.y.begin, box.x.begin), box.x.size(), box.y.size(), x_stride, y_stride, channel_stride};
+  }
   View upside_down() const { return transposed().mirrored().transposed(); }
 };
 using Source = View<const std::uint8_t>;
@@ -68,15 +72,17 @@ Taps taps_of(Index x, Index from_width, Index to_width, Resample resample) {
   return taps;
 }
 
-// The views are copies, or each byte stored might have changed them.
-void resize_rows(const Source from, const Target to, Resample resample) {
-  const bool same = from.width == to.width;
+// Resizes each row to `width`, and keeps the middle of it. The views are copies, or each byte stored might have changed
+// them.
+void resize_rows(const Source from, Index width, const Target to, Resample resample) {
+  const Index left = (width - to.width) / 2;
+  const bool same = from.width == width;
   std::vector<Taps> taps(same ? 0 : to.width);
-  for (Index x = 0; x < std::ssize(taps); ++x) taps[x] = taps_of(x, from.width, to.width, resample);
+  for (Index x = 0; x < std::ssize(taps); ++x) taps[x] = taps_of(left + x, from.width, width, resample);
   for (Index y = 0; y < to.height; ++y) {
     for (Index x = 0; x < to.width; ++x) {
       if (same) {
-        for (Index channel = 0; channel < 3; ++channel) to.at(channel, y, x) = from.at(channel, y, x);
+        for (Index channel = 0; channel < 3; ++channel) to.at(channel, y, x) = from.at(channel, y, left + x);
         continue;
       }
       std::array sums{kOne / 2, kOne / 2, kOne / 2};
@@ -90,29 +96,77 @@ void resize_rows(const Source from, const Target to, Resample resample) {
 }
 
 // Rows first and then columns, with bytes in between.
-void resize(const Source& from, const Target& to, Resample resample) {
-  if (from.height == to.height) return resize_rows(from, to, resample);
+void resize_to(const Source& from, Index width, Index height, const Target& to, Resample resample) {
+  if (from.height == height && height == to.height) return resize_rows(from, width, to, resample);
   std::vector<std::uint8_t> between(3 * to.width * from.height);
-  resize_rows(from, Target::planar(between.data(), to.width, from.height), resample);
-  resize_rows(Source::planar(between.data(), to.width, from.height).transposed(), to.transposed(), resample);
+  resize_rows(from, width, Target::planar(between.data(), to.width, from.height), resample);
+  resize_rows(Source::planar(between.data(), to.width, from.height).transposed(), height, to.transposed(), resample);
+}
+
+// The part of an image that is used, and the size that it is resized to before its centre is cut out.
+struct Framing {
+  Box box;
+  Index width;
+  Index height;
+
+  Framing(Index from_width, Index from_height, const Resize& resize, const ChooseBox& choose)
+      : box(choose ? choose(from_width, from_height) : Box{{0, from_height}, {0, from_width}}),
+        width(choose ? resize.size : resize.before_crop()),
+        height(width) {
+    if (choose || resize.mode == CropMode::squash) return;
+    const Index shorter = std::min(from_width, from_height);
+    width = width * from_width / shorter;
+    height = height * from_height / shorter;
+  }
+
+  // The most that a JPEG decoder can shrink the image by, and leave the box no smaller than it is going to be.
+  int shrink() const {
+    return static_cast<int>(
+        std::bit_floor<std::uint64_t>(std::clamp<Index>(std::min(box.x.size() / width, box.y.size() / height), 1, 8)));
+  }
+
+  void apply(const Source& image, const Resize& resize, std::uint8_t* pixels, int shrunk = 1) const {
+    const auto scaled = [&](Range range) { return Range{range.begin / shrunk, ceil_div(range.end, shrunk)}; };
+    resize_to(image.part({scaled(box.y), scaled(box.x)}), width, height,
+              Target::planar(pixels, resize.size, resize.size), resize.resample);
+  }
+};
+
+Framing framing_of(const DecodedImage& image, const Resize& resize, const ChooseBox& choose) {
+  const bool turned = image.orientation > 4;
+  return {turned ? image.height : image.width, turned ? image.width : image.height, resize, choose};
 }
 
 }  // namespace
 
-void load_image(const Extent& file, Index size, Resample resample, std::uint8_t* pixels) {
+Index Resize::before_crop() const { return std::lround(static_cast<double>(size) / crop_pct); }
+
+void load_image(const Extent& file, const Resize& resize, const ChooseBox& choose, std::uint8_t* pixels) {
+  if (resize.draft && is_jpeg(file.text({0, kSignatureBytes}))) {
+    const Framing framing = framing_of(decode_image(file, Decode::header), resize, choose);
+    const DecodedImage image = decode_image(file, Decode::pixels, framing.shrink());
+    const Source view = upright(image);
+    if (framing.box.x.end > view.width * framing.shrink() || framing.box.y.end > view.height * framing.shrink())
+      file.refuse("the file has changed while it was read");
+    return framing.apply(view, resize, pixels, framing.shrink());
+  }
   const DecodedImage image = decode_image(file, Decode::pixels);
-  resize(upright(image), Target::planar(pixels, size, size), resample);
+  framing_of(image, resize, choose).apply(upright(image), resize, pixels);
 }
 
-void check_image(const Extent& file) {
-  // One that lacks its format's last bytes is cut short, or has something harmless after them.
+void resize_image(const std::uint8_t* from, Index from_size, const Resize& resize, const ChooseBox& choose,
+                  std::uint8_t* pixels) {
+  if (!choose && resize.size == from_size && resize.before_crop() == from_size)
+    return static_cast<void>(std::copy_n(from, 3 * from_size * from_size, pixels));
+  Framing(from_size, from_size, resize, choose).apply(Source::planar(from, from_size, from_size), resize, pixels);
+}
+
+void check_image(const Extent& file, Check check) {
+  // A JPEG or a PNG that lacks its format's last bytes is cut short, or has something harmless after them.
   const std::string end = file.text({file.size() - 8, file.size()});
-  decode_image(file, end.ends_with("\xFF\xD9") || end.starts_with("IEND") ? Decode::header : Decode::pixels);
-}
-
-void resize_image(const std::uint8_t* from, Index from_size, Index size, Resample resample, std::uint8_t* pixels) {
-  if (size == from_size) return static_cast<void>(std::copy_n(from, 3 * size * size, pixels));
-  resize(Source::planar(from, from_size, from_size), Target::planar(pixels, size, size), resample);
+  const bool seems_whole = end.ends_with("\xFF\xD9") || end.starts_with("IEND");
+  constexpr int kCheapest = 8;  // a JPEG's data is all read at any scale
+  decode_image(file, check == Check::quick && seems_whole ? Decode::header : Decode::pixels, kCheapest);
 }
 
 }  // namespace vit

@@ -1,25 +1,55 @@
 #include "lib/data/images/task.hpp"
 
 #include <fmt/format.h>
+#include <utility>
 
+#include "lib/base/text.hpp"
 #include "lib/base/units.hpp"
 #include "lib/data/images/batches.hpp"
 #include "lib/data/images/confusion.hpp"
+#include "lib/data/images/image_files.hpp"
 
 namespace vit {
 namespace {
+
+// Such as "cat 90+10, dog 45+5". Of very many classes it shows the smallest.
+std::string class_sizes(const ImageSplits& splits) {
+  constexpr std::size_t kMostShown = 120;
+  constexpr std::size_t kLineWidth = 100;
+  std::vector<std::array<Index, 3>> classes(splits.label_names.size());  // training images, test images, and the label
+  for (Index label = 0; label < std::ssize(classes); ++label) classes[label][2] = label;
+  for (Index i = 0; i < splits.train->size(); ++i) ++classes[splits.train->label(i)][0];
+  for (Index i = 0; i < splits.test->size(); ++i) ++classes[splits.test->label(i)][1];
+  std::string text = "\nclasses  training+test images";
+  if (classes.size() > kMostShown) {
+    std::ranges::sort(classes);
+    text += fmt::format(", up to {}+{}; the smallest of {}", classes.back()[0], classes.back()[1],
+                        format_count(std::ssize(classes)));
+    classes.resize(10);
+  }
+  for (char separator = ':'; const auto& [training, test, label] : classes) {
+    text += std::exchange(separator, ',');
+    text += text.size() - text.rfind('\n') > kLineWidth ? "\n         " : " ";
+    text += fmt::format("{} {}+{}", printable(splits.label_names[label]), training, test);
+  }
+  return text;
+}
 
 class ImageData final : public Data {
  public:
   explicit ImageData(ImageSplits splits) : splits_(std::move(splits)) {}
 
   std::string summary() const override {
-    if (splits_.train->size() == 0) return counted(splits_.test->size(), "test image");
-    return fmt::format("{} training and {} test images", format_count(splits_.train->size()),
-                       format_count(splits_.test->size()));
+    const std::string sources = splits_.sources.empty() ? "" : "\nsplits   " + escape_line(splits_.sources);
+    if (splits_.train->size() == 0) return counted(splits_.test->size(), "test image") + sources;
+    return fmt::format("{} training and {} test images{}{}", format_count(splits_.train->size()),
+                       format_count(splits_.test->size()), sources, sources.empty() ? "" : class_sizes(splits_));
   }
 
-  Checksum checksum() const override { return checksum_of(splits_); }
+  Checksum checksum() const override { return checksum_of(splits_, Cover::labels_and_images); }
+  std::optional<Checksum> targets_checksum() const override {
+    return splits_.sources.empty() ? std::nullopt : std::optional(checksum_of(splits_, Cover::labels));
+  }
 
   std::unique_ptr<BatchSource> batches(const Config& config, Use use, Index threads) const override {
     return image_batches(use == Use::training ? *splits_.train : *splits_.test, config, use, threads);
@@ -29,9 +59,19 @@ class ImageData final : public Data {
     return make_confusion_matrix(*splits_.test, all_label_names(config));
   }
 
-  void check(const World& world, Index threads) const override {
-    for (const Dataset* dataset : {splits_.train.get(), splits_.test.get()})
-      check_images(*dataset, Range{0, dataset->size()}.share(world.size(), world.rank()), threads);
+  std::vector<std::string> check(const World& world, Index threads) const override {
+    std::vector<std::string> faults;
+    for (const Dataset* dataset : {splits_.train.get(), splits_.test.get()}) {
+      const Range own = Range{0, dataset->size()}.share(world.size(), world.rank());
+      std::ranges::move(check_images(*dataset, own, threads), std::back_inserter(faults));
+    }
+    return faults;
+  }
+
+  std::vector<std::string> replaced_files() const override {
+    std::vector<std::string> files = splits_.train->replaced_files();
+    std::ranges::move(splits_.test->replaced_files(), std::back_inserter(files));
+    return files;
   }
 
   std::optional<std::string> changed_file() const override {
@@ -54,7 +94,7 @@ class ImageClassification final : public Task {
   std::shared_ptr<const Data> open(Config& config, const World& world, Use use) const override {
     ImageSplits splits = use == Use::training ? open_images(config, world) : open_test_images(config, world);
     if (config.label_names.empty()) config.label_names = splits.label_names;
-    if (use == Use::evaluation && !splits.label_names.empty() && splits.label_names != config.label_names) {
+    if (splits.matched_by_number) {
       config.warnings.push_back(
           fmt::format("the model has no labels named as all the classes of {}, so they are matched by their numbers",
                       config.data.path));

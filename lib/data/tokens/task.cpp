@@ -48,12 +48,13 @@ class TokenData final : public Data {
   }
 
   // The start of each split shows a wrong vocabulary at once. The rest is checked as batches read it.
-  void check(const World& world, Index /*threads*/) const override {
+  std::vector<std::string> check(const World& world, Index /*threads*/) const override {
     constexpr Index kMostTokens = Index{1} << 24U;
     for (const TokenStream& stream : {splits_.train, splits_.test}) {
       const Range start{0, std::min(kMostTokens, stream.size())};
       stream.part(start.share(world.size(), world.rank())).largest_token(vocabulary_);
     }
+    return {};
   }
 
   std::optional<std::string> changed_file() const override {

@@ -5,7 +5,7 @@
 
 #include "lib/base/file.hpp"
 #include "lib/base/units.hpp"
-#include "lib/checkpoint/hub_weights.hpp"
+#include "lib/checkpoint/stored_weights.hpp"
 #include "lib/config/run_files.hpp"
 #include "lib/data/tokens/task.hpp"
 
@@ -42,6 +42,10 @@ void CausalLm::complete_with(Config& config, const std::map<std::string, std::st
   if (!config.model.tie_word_embeddings)
     config.origins.erase("model.tie_word_embeddings");  // null asks for the default
   fill_in(config, settings);
+  const std::string metric = config.train.metric_for_best_model.value_or("loss");
+  if (metric != "loss" && metric != "accuracy")
+    throw InputError(fmt::format("{}, but must be loss or accuracy when {}",
+                                 config.quote("train.metric_for_best_model"), config.quote("model.type")));
   if (!config.data.augment.empty())
     throw InputError(
         fmt::format("{}, but must be empty when {}", config.quote("data.augment"), config.quote("model.type")));
@@ -85,16 +89,16 @@ std::string CausalLm::size_note(const Config& config) const {
 std::vector<std::string> CausalLm::load_weights(const Config& config, Use /*use*/, const StageParameters& stages,
                                                 Parameters& parameters) const {
   const std::string folder = config.model.init_from.value_or("");
-  const HubWeights weights(folder, backbone());
+  const std::unique_ptr<StoredWeights> weights = open_weights(folder, {backbone()});
   const nlohmann::json stored = read_hub_json(folder + "/" + kModelFile).value("tie_word_embeddings", nlohmann::json());
   const bool was_tied = stored.is_null() ? ties_by_default() : stored == true;
-  if (!was_tied && config.model.tie_word_embeddings == true && weights.shape(kHead)) {
+  if (!was_tied && config.model.tie_word_embeddings == true && weights->size(kHead)) {
     throw InputError(fmt::format("{}, which would discard the trained head of the model in {}",
                                  config.quote("model.tie_word_embeddings"), folder));
   }
   // Some tied models store their head all the same.
-  weights.expect(hub_tensors(stages), [&](const std::string& tensor) { return tensor == kHead || is_buffer(tensor); });
-  for (const Parameter& parameter : parameters.all()) parameters.set(parameter, weights.read(parameter));
+  weights->expect(stages, [&](const std::string& tensor) { return tensor == kHead || is_buffer(tensor); });
+  for (const Parameter& parameter : parameters.all()) parameters.set(parameter, weights->shard_of(parameter));
   return {};
 }
 

@@ -90,13 +90,13 @@ class Gpt2 final : public CausalLm {
     BlockSpec spec{.stream = stream(config),
                    .attention = {.norm = {name + "ln_1", model.layer_norm_eps},
                                  .qkv = {qkv, deviation, true, fused},
-                                 .out = {name + "attn.c_proj", to_stream, true, plain},
+                                 .out = {{name + "attn.c_proj", to_stream, true, plain}},
                                  .key_heads = model.num_attention_heads,
                                  .head_dim = head_dim,
                                  .causal = true},
                    .mlp = {.norm = {name + "ln_2", model.layer_norm_eps},
                            .up = {name + "mlp.c_fc", deviation, true, plain},
-                           .down = {name + "mlp.c_proj", to_stream, true, plain},
+                           .down = {{name + "mlp.c_proj", to_stream, true, plain}},
                            .width = model.intermediate_size,
                            .gelu = gelu_form(model)}};
     spec.set_dropouts(config.seed, number, model.hidden_dropout_prob, model.attention_probs_dropout_prob, 0);

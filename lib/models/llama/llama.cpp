@@ -158,7 +158,7 @@ class Llama final : public CausalLm {
     BlockSpec spec{.stream = stream(config),
                    .attention = {.norm = {name + "input_layernorm", model.layer_norm_eps, NormKind::rms},
                                  .qkv = {name + "self_attn.qkv_proj", deviation, options.attention_bias, qkv},
-                                 .out = {name + "self_attn.o_proj", deviation, options.attention_bias},
+                                 .out = {{name + "self_attn.o_proj", deviation, options.attention_bias}},
                                  .key_heads = key_heads(config),
                                  .group = group,
                                  .head_dim = dim,
@@ -166,7 +166,7 @@ class Llama final : public CausalLm {
                                  .rope_frequencies = rope_frequencies(config)},
                    .mlp = {.norm = {name + "post_attention_layernorm", model.layer_norm_eps, NormKind::rms},
                            .up = {name + "mlp.gate_up_proj", deviation, options.mlp_bias, gate_up},
-                           .down = {name + "mlp.down_proj", deviation, options.mlp_bias},
+                           .down = {{name + "mlp.down_proj", deviation, options.mlp_bias}},
                            .width = model.intermediate_size}};
     spec.set_dropouts(config.seed, number, 0, model.attention_probs_dropout_prob, 0);
     return spec;

@@ -1,5 +1,6 @@
-#include "lib/models/vit/layers.hpp"
-#include "lib/models/vit/shape.hpp"
+#include "lib/models/vit/class_token_block.hpp"
+
+#include "lib/models/vision/shape.hpp"
 
 namespace vit {
 namespace {
@@ -15,9 +16,8 @@ class ClassTokenBlock final : public Layer {
         query_(make_dense(context, query, Half::first, {stream.features}, {spec.key_heads, spec.head_dim})),
         attention_(make_attention(context,
                                   {keys_.plan().y, spec.key_heads, spec.head_dim, stream_.all_tokens(), kClassToken})),
-        out_(make_dense(context, spec.out, Half::second, {spec.key_heads, spec.head_dim}, {stream.features})),
+        out_(context, stream, spec.out, {spec.key_heads, spec.head_dim}),
         probability_dropout_(context, stream, spec.probability_dropout),
-        dropout_(context, stream, spec.dropout, spec.drop_path),
         mlp_(context, stream, mlp) {}
 
   void forward(const Pass& pass, const Tensor& stream, std::any& saved) const override {
@@ -38,8 +38,8 @@ class ClassTokenBlock final : public Layer {
     const Tensor keys = keys_.forward(all, saved.input, home, context_.compute);
     const Tensor queries = query_.forward(first, class_rows(stream_, saved.norm.y), home, context_.compute);
     saved.attention = attention_->forward(pass.samples, {queries, keys}, probability_dropout_.during(pass), pass.tape);
-    saved.mixed = out_.input(first, saved.attention.out, pass.tape);
-    out_.forward(first, saved.mixed, scratch, context_.compute, dropout_.add_to(pass, kClassToken, kept));
+    saved.out = out_.save(pass, kClassToken, saved.attention.out);
+    out_.add_to(pass, kClassToken, saved.out, kept);
     saved.mlp = mlp_.activate(pass, kClassToken, kept);
   }
 
@@ -49,10 +49,9 @@ class ClassTokenBlock final : public Layer {
     const Rows all{pass.samples, stream_.all_tokens()};
     const Rows first{pass.samples, kClassToken};
     const Tensor d_kept = class_rows(stream_, d_stream);
-    const Copy gradient = dropout_.branch_gradient_operation(pass, kClassToken, d_kept);
+    const Copy gradient = out_.gradient_operation(pass, kClassToken, d_kept);
     mlp_.backward(pass, kClassToken, saved.mlp, d_kept, gradient);
-    const Tensor d_mixed =
-        out_.backward(first, saved.mixed, gradient.to.given() ? gradient.to : d_kept, context_.compute, pass.stash);
+    const Tensor d_mixed = out_.backward(pass, kClassToken, saved.out, d_kept, gradient);
     const Projections d_qkv = attention_->backward(saved.attention, d_mixed);
     const Tensor d_normed = keys_.backward(all, saved.input, d_qkv.keys, context_.compute, pass.stash);
     const Tensor d_queried = class_rows(stream_, d_normed);
@@ -66,7 +65,7 @@ class ClassTokenBlock final : public Layer {
     Norm::Saved norm;
     Linear::Input input;
     SelfAttention::Saved attention;
-    Linear::Input mixed;
+    BranchOutput::Saved out;
     MlpBranch::Saved mlp;
   };
 
@@ -76,9 +75,8 @@ class ClassTokenBlock final : public Layer {
   Linear keys_;
   Linear query_;
   std::unique_ptr<SelfAttention> attention_;
-  Linear out_;
+  BranchOutput out_;
   DropoutSite probability_dropout_;
-  DropoutSite dropout_;
   MlpBranch mlp_;
 };
 

@@ -60,11 +60,51 @@ for orientation in range(2, 9):
     exif[0x10F], exif[0x112] = "maker", orientation
     rgb.save(f"turned_{orientation}.{'png' if orientation == 7 else 'jpg'}", exif=exif, optimize=True)
 
-with Path("pillow.txt").open("w") as out:  # file, size, filter, effect or -1, its level, digest
-    for path in sorted(Path().glob("*.??g")):
+Path("formats").mkdir(exist_ok=True)
+alpha, palette = Image.fromarray(planes), rgb.quantize(16)
+for name, image, options in [
+    ("rgb.bmp", rgb, {}),
+    ("alpha.bmp", alpha, {}),
+    ("palette.bmp", palette, {}),
+    ("one_bit.bmp", rgb.convert("1"), {}),
+    ("rgb.ppm", rgb, {}),
+    ("grey.pgm", rgb.convert("L"), {}),
+    ("interlaced.gif", palette.resize((21, 19)), {"interlace": True, "transparency": 3}),
+    ("animated.gif", palette, {"save_all": True, "append_images": [palette.rotate(180)]}),
+    ("lzw_turned.tif", rgb, {"compression": "tiff_lzw", "exif": exif}),
+    ("alpha.tif", alpha, {}),
+    ("palette.tif", palette, {}),
+    ("fax.tif", rgb.convert("1"), {"compression": "group4"}),
+    ("cmyk.tif", rgb.convert("CMYK"), {}),
+    ("lossy_turned.webp", rgb, {"exif": exif}),
+    ("alpha.webp", alpha, {"lossless": True, "exact": True}),
+    ("animated.webp", rgb, {"save_all": True, "append_images": [rgb.rotate(180)]}),
+    ("large_turned.jpg", rgb.resize((203, 131), Image.BICUBIC), {"exif": exif, "optimize": True}),
+]:
+    image.save(f"formats/{name}", **options)
+jpeg = Path("turned_6.jpg").read_bytes()
+Path("formats/ends_early.jpg").write_bytes(jpeg[:-40] + jpeg[-2:])
+bmp = Path("formats/rgb.bmp").read_bytes() + bytes(2)
+Path("formats/padded.bmp").write_bytes(bmp[:34] + struct.pack("<I", len(bmp) - 54) + bmp[38:])
+Path("formats/no_end.png").write_bytes(Path("rgb.png").read_bytes()[:-12])
+Path("formats/trailer.jpg").write_bytes(jpeg + b"trailer")
+
+
+def framed(image, size, resized, mode, name):
+    """As transformers' processors resize, and then crop the centre."""
+    sides = [resized * side // min(image.size) if mode == "center" else resized for side in image.size]
+    left, top = ((side - size) // 2 for side in sides)
+    return image.resize(sides, getattr(Image, name.upper())).crop((left, top, left + size, top + size))
+
+
+FRAMES = [(5, 5, "squash", "bilinear"), (17, 17, "squash", "bicubic"), (21, 21, "squash", "bilinear")]
+FRAMES += [(14, 17, "center", "bicubic"), (10, 13, "squash", "bilinear")]
+
+with Path("pillow.txt").open("w") as out:  # file, frame, effect or -1, its level, digest
+    for path in sorted([*Path().glob("*.??g"), *Path("formats").iterdir()]):
         upright = ImageOps.exif_transpose(Image.open(path)).convert("RGB")
-        for size, name in [(5, "bilinear"), (17, "bicubic"), (21, "bilinear")]:
-            print(path, size, name, -1, 0, digest(upright.resize((size, size), getattr(Image, name.upper()))), file=out)
+        for frame in FRAMES:
+            print(path, *frame, -1, 0, digest(framed(upright, *frame)), file=out)
     for level in (-0.87, 0.52):
         for effect, image in enumerate(effects(rgb.resize((32, 32), Image.BILINEAR), level)):
-            print("rgb.png", 32, "bilinear", effect, level, digest(image), file=out)
+            print("rgb.png", 32, 32, "squash", "bilinear", effect, level, digest(image), file=out)

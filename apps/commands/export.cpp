@@ -1,0 +1,59 @@
+#include <fmt/format.h>
+
+#include <filesystem>
+
+#include "apps/jobs.hpp"
+#include "lib/base/text.hpp"
+#include "lib/checkpoint/directory.hpp"
+#include "lib/engine/launch.hpp"
+
+namespace vit {
+namespace {
+
+namespace fs = std::filesystem;
+
+class ExportCommand final : public Command {
+ public:
+  About about() const override {
+    return {.name = "export", .summary = "Write a checkpoint's model as a Hugging Face folder", .uses_ranks = true};
+  }
+
+  void declare(Options& options) override {
+    options.path("--model", "FOLDER", folder_, "A checkpoint's or a run's folder; by default output.dir");
+    options.text("--output", output_, "The new folder");
+  }
+
+  int run(const ConfigArguments& arguments, const World& world) const override {
+    const Job job = agree_on_job(read_trained_config(arguments, folder_, world), world.size(), world, Use::evaluation);
+    const std::string source = job.config.model.init_from.value_or("");
+    const fs::path output = (fs::path(output_) / "").parent_path();
+    HubFiles files;
+    Index step = 0;
+    world.together([&] {
+      if (world.rank() != 0) return;
+      if (!is_checkpoint(source))
+        throw InputError(source + ": this is an exported model already. A run's checkpoints are in its checkpoints/");
+      if ((fs::exists(output) && (!fs::is_directory(output) || !fs::is_empty(output))) ||
+          fs::exists(output.string() + ".partial"))
+        throw InputError(
+            fmt::format("--output is {0}, but that or {0}.partial exists already; name a new folder", output.string()));
+      files = job.model->hub_files(job.config);
+      step = read_manifest(source).progress.step;
+    });
+    Launch launch(job, world, world.connector());
+    launch.warn();
+    World::guard([&] { export_model(output, files, step, job.parameters(), launch.worker().context(), world); });
+    answer(world, escape_line(fmt::format("the model of step {} is in {}", step, output.string())) + "\n");
+    return 0;
+  }
+
+ private:
+  std::optional<std::string> folder_;
+  std::string output_;
+};
+
+}  // namespace
+
+std::unique_ptr<Command> export_command() { return std::make_unique<ExportCommand>(); }
+
+}  // namespace vit

@@ -1,0 +1,46 @@
+#include "lib/checkpoint/shard_reader.hpp"
+
+#include <fmt/format.h>
+
+#include "lib/checkpoint/safetensors.hpp"
+
+namespace vit {
+
+std::vector<float> ShardReader::read(const ParameterSpec& spec, Range shard_rows, Range shard_cols,
+                                     const std::string& slot_name) {
+  const auto lacking = [&] {
+    return InputError(fmt::format("{}/{}: it lacks the {} of {}, in the shape [{}, {}]", checkpoint_, kManifestFile,
+                                  slot_name, spec.name, spec.rows.size(), spec.cols.size()));
+  };
+  if (!manifest_.parameters.contains(spec.name)) throw lacking();
+  const Manifest::Entry& entry = manifest_.parameters.at(spec.name);
+  const Index slot = std::ranges::find(entry.slots, slot_name) - entry.slots.begin();
+  if (slot == std::ssize(entry.slots) || entry.rows != spec.rows.size() || entry.cols != spec.cols.size())
+    throw lacking();
+
+  std::vector<float> shard(shard_rows.size() * shard_cols.size());
+  Index filled = 0;
+  for (const Manifest::Piece& piece : entry.pieces) {
+    const Range rows = shard_rows.overlap(piece.rows);
+    const Range cols = shard_cols.overlap(piece.cols);
+    for (Index row = rows.begin; row < rows.end && !cols.empty(); ++row) {
+      const Index from = (row - piece.rows.begin) * piece.cols.size() + cols.begin - piece.cols.begin;
+      const Index to = (row - shard_rows.begin) * shard_cols.size() + cols.begin - shard_cols.begin;
+      part(piece.part).read(piece.offset + slot * piece.size() + from, std::span(shard).subspan(to, cols.size()));
+      filled += cols.size();
+    }
+  }
+  if (filled != std::ssize(shard)) throw lacking();
+  if ((slot_name == "weight" || slot_name == "average") && !all_finite(shard))
+    throw InputError(fmt::format("{}: tensor {} has a value that is not finite", checkpoint_, spec.name));
+  return shard;
+}
+
+PartReader& ShardReader::part(Index number) {
+  constexpr std::size_t kMostOpenFiles = 256;
+  if (const auto found = parts_.find(number); found != parts_.end()) return found->second;
+  if (parts_.size() == kMostOpenFiles) parts_.clear();
+  return parts_.try_emplace(number, part_path(checkpoint_, number), manifest_.parts[number]).first->second;
+}
+
+}  // namespace vit

@@ -1,0 +1,34 @@
+#pragma once
+
+#include "lib/comm/world.hpp"
+#include "lib/engine/records.hpp"
+
+namespace vit {
+
+// The best score so far by `train.metric_for_best_model`. The best model's folder records it, so a resumed run knows
+// it. All ranks make the same calls, and rank 0 decides.
+class BestModel {
+ public:
+  // A run that is not `resumed` starts without one. Throws InputError if the record is damaged.
+  BestModel(const Config& config, const World& world, bool resumed);
+
+  std::string path() const;
+  Index step() const { return step_; }  // 0 until there is one
+
+  // Returns whether this evaluation is the best so far. Of equal scores the first counts.
+  bool offer(Index step, const EvalRecord& record);
+  std::string record_text() const;  // of score.json
+  std::string text() const;         // for the console
+
+  // Whether `train.early_stopping_patience` evaluations up to `step` have brought nothing better.
+  bool is_out_of_patience(Index step, Index steps_between_evaluations) const;
+
+ private:
+  const Config& config_;
+  const World& world_;
+  std::string metric_;
+  Index step_ = 0;
+  double score_ = 0;  // on rank 0
+};
+
+}  // namespace vit
