@@ -33,6 +33,9 @@ class Backend {
     return [](const std::function<void()>& work) { work(); };
   }
 
+  // Whether a convolution's operands may have this type. Others are widened to f32 first.
+  virtual bool convolves(DType operands) const { return operands == DType::f32; }
+
   // The bytes of a data set that are worth keeping in the device's memory.
   virtual Index room_for_data() const { return 0; }
 };

@@ -230,7 +230,7 @@ struct ConvGeometry {
   constexpr auto operator<=>(const ConvGeometry&) const = default;
 };
 
-// y = x * w, with zeros around x, or one of that convolution's gradients. The tensors are dense and f32.
+// y = x * w, with zeros around x, or one of that convolution's gradients. Tensors are dense, and the result is f32.
 struct Convolve {
   // The operand that is written. For a gradient, `y` holds dY; dX overwrites `x`, and dW is added to `w`.
   enum class Result : std::uint8_t { y, dx, dw };

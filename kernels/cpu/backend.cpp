@@ -73,6 +73,9 @@ class CpuBackend final : public Backend {
   bool accelerates(Precision precision) const override {
     return precision == Precision::fp32 || (precision == Precision::bf16 && has_avx512_bf16());
   }
+  bool convolves(DType operands) const override {
+    return operands == DType::f32 || MatMulPolicy::of_this_cpu().route(operands) == MatMulRoute::onednn;
+  }
   Buffer allocate(Index bytes) override { return cpu::allocate(bytes); }
 
   void run(const Op& op) override {

@@ -13,9 +13,12 @@ using Dims = dnnl::memory::dims;
 using Tag = dnnl::memory::format_tag;
 using Result = Convolve::Result;
 
-constexpr auto kF32 = dnnl::memory::data_type::f32;
 constexpr auto kDirect = dnnl::algorithm::convolution_direct;
 constexpr auto kForward = dnnl::prop_kind::forward_training;
+
+dnnl::memory::data_type type_of(const Tensor& tensor) {
+  return tensor.dtype == DType::bf16 ? dnnl::memory::data_type::bf16 : dnnl::memory::data_type::f32;
+}
 
 // An operation in oneDNN's terms. Its 2D kernels are its best, so they also take what has one dimension.
 struct Problem {
@@ -28,11 +31,11 @@ struct Problem {
     };
     const Index samples = op.x.rows / window.inputs();
     const Tag image = flat ? Tag::nhwc : Tag::ndhwc;
-    x = {dims({samples, op.x.cols}, window.input), kF32, image};
-    y = {dims({samples, op.y.cols}, {window.output(0), window.output(1), window.output(2)}), kF32, image};
-    w = {dims({op.y.cols, op.x.cols}, window.kernel), kF32, flat ? Tag::ihwo : Tag::idhwo};
-    any_w = {dims({op.y.cols, op.x.cols}, window.kernel), kF32, Tag::any};
-    if (op.bias.given()) bias = {{op.y.cols}, kF32, Tag::a};
+    x = {dims({samples, op.x.cols}, window.input), type_of(op.x), image};
+    y = {dims({samples, op.y.cols}, {window.output(0), window.output(1), window.output(2)}), type_of(op.y), image};
+    w = {dims({op.y.cols, op.x.cols}, window.kernel), type_of(op.w), flat ? Tag::ihwo : Tag::idhwo};
+    any_w = {dims({op.y.cols, op.x.cols}, window.kernel), type_of(op.w), Tag::any};
+    if (op.bias.given()) bias = {{op.y.cols}, type_of(op.bias), Tag::a};
     stride = dims({}, window.stride);
     padding = dims({}, window.padding);
   }
@@ -61,7 +64,7 @@ auto planner(const dnnl::engine& engine, const Hint&... hint) {
 class Convolver::Cache {
  public:
   void run(const Convolve& op) {
-    const Key key{op.result, op.window, op.x.rows, op.x.cols, op.y.cols, op.bias.given()};
+    const Key key{op.result, op.window, op.x.rows, op.x.cols, op.y.cols, op.bias.given(), op.x.dtype, op.y.dtype};
     auto found = plans_.find(key);
     if (found == plans_.end()) found = plans_.emplace(key, make_plan(op)).first;
     Plan& plan = found->second;
@@ -101,7 +104,11 @@ class Convolver::Cache {
           {names[0], plan.x}, {names[1], plan.blocked_w}, {names[2], plan.y}, {DNNL_ARG_SCRATCHPAD, plan.scratchpad}};
     };
 
-    const auto forward = planner<dnnl::convolution_forward>(engine_)(kForward, kDirect, p.x, p.any_w, p.bias, p.y,
+    // A gradient is planned with a hint of its forward convolution.
+    Convolve as_forward = op;
+    as_forward.x.dtype = as_forward.w.dtype = op.result == Result::y ? op.x.dtype : op.y.dtype;
+    const Problem f(as_forward);
+    const auto forward = planner<dnnl::convolution_forward>(engine_)(kForward, kDirect, f.x, f.any_w, f.bias, f.y,
                                                                      p.stride, p.padding, p.padding);
     if (op.result == Result::dw) {
       const auto chosen = planner<dnnl::convolution_backward_weights>(engine_, forward)(kDirect, p.x, p.any_w, p.y,
@@ -126,7 +133,7 @@ class Convolver::Cache {
     return plan;
   }
 
-  using Key = std::tuple<Result, ConvGeometry, Index, Index, Index, bool>;
+  using Key = std::tuple<Result, ConvGeometry, Index, Index, Index, bool, DType, DType>;
 
   dnnl::engine engine_{dnnl::engine::kind::cpu, 0};
   dnnl::stream stream_{engine_};

@@ -1,11 +1,15 @@
+// ReLU and max pooling in one pass, and its gradient.
+#undef HWY_TARGET_INCLUDE
+#define HWY_TARGET_INCLUDE "kernels/cpu/pooling.cpp"
 #include "kernels/cpu/pooling.hpp"
 
-#include <cmath>
+#include <hwy/foreach_target.h>  // compiles the rest of this file once for each instruction set
 
 #include "kernels/conv_geometry.hpp"
-#include "kernels/cpu/memory.hpp"
+#include "kernels/cpu/simd-inl.hpp"
 
-namespace vit::cpu {
+HWY_BEFORE_NAMESPACE();
+namespace vit::cpu::HWY_NAMESPACE {
 namespace {
 
 // `input_under` for [outputs, taps], worked out once for all samples.
@@ -17,52 +21,77 @@ const Index* tabulate(const ConvGeometry& window) {
   return table;
 }
 
-// In words as wide as the floats and without a branch, so that the compiler uses vectors. NaN beats any number.
-void keep_larger(const float* __restrict x, std::int32_t tap, Index count, float* __restrict best,
-                 std::int32_t* __restrict winners) {
-  for (Index c = 0; c < count; ++c) {
-    const std::int32_t wins = (x[c] > best[c] ? -1 : 0) | (std::isnan(x[c]) ? -1 : 0);
-    winners[c] ^= (winners[c] ^ tap) & wins;
-    best[c] = wins != 0 ? x[c] : best[c];
-  }
-}
-
-}  // namespace
-
 void relu_pool(const ReluPool& op, Range samples) {
-  static thread_local Workspace workspace;
-  const Index channels = op.y.cols;
   const Index outputs = op.window.outputs();
   const Index taps = op.window.taps();
+  const Index pitch = op.x.stride;
   const Index* table = tabulate(op.window);
-  auto* winners = workspace.reserve<std::int32_t>(channels);
-  for (Index row = samples.begin * outputs; row < samples.end * outputs; ++row) {
-    const Index first = row / outputs * op.window.inputs();
-    const Index* inputs = table + row % outputs * taps;
-    std::fill_n(op.y.row(row), channels, 0.0F);
-    std::fill_n(winners, channels, kNoWinner);
-    for (std::int32_t tap = 0; tap < taps; ++tap) {
-      if (inputs[tap] != kOutside) keep_larger(op.x.row(first + inputs[tap]), tap, channels, op.y.row(row), winners);
+  for (Index sample = samples.begin; sample < samples.end; ++sample) {
+    const float* image = op.x.row(sample * op.window.inputs());
+    for (Index output = 0; output < outputs; ++output) {
+      const Index* inputs = table + output * taps;
+      float* y = op.y.row(sample * outputs + output);
+      auto* winners = op.winners.row<std::uint8_t>(sample * outputs + output);
+      for_lanes(op.y.cols, [&](auto d, Index c) HWY_ATTR {
+        const hn::RebindToSigned<decltype(d)> integers;
+        const hn::Rebind<std::uint8_t, decltype(d)> bytes;
+        auto best = hn::Zero(d);
+        auto winner = hn::Set(integers, kNoWinner);
+        for (std::int32_t tap = 0; tap < taps; ++tap) {
+          if (inputs[tap] == kOutside) continue;
+          const auto x = hn::LoadU(d, image + inputs[tap] * pitch + c);
+          const auto wins = hn::Or(x > best, hn::IsNaN(x));  // so that a diverged run shows
+          best = hn::IfThenElse(wins, x, best);
+          winner = hn::IfThenElse(hn::RebindMask(integers, wins), hn::Set(integers, tap), winner);
+        }
+        hn::StoreU(best, d, y + c);
+        hn::StoreU(hn::DemoteTo(bytes, winner), bytes, winners + c);
+      });
     }
-    std::copy_n(winners, channels, op.winners.row<std::uint8_t>(row));
   }
 }
 
 void relu_pool_backward(const ReluPoolBackward& op, Range samples) {
+  const Index channels = op.dx.cols;
   const Index outputs = op.window.outputs();
+  const Index taps = op.window.taps();
   const Index* table = tabulate(op.window);
   for (Index sample = samples.begin; sample < samples.end; ++sample) {
-    float* dx = op.dx.row(sample * op.window.inputs());
-    std::fill_n(dx, op.window.inputs() * op.dx.cols, 0.0F);
+    float* image = op.dx.row(sample * op.window.inputs());
+    std::fill_n(image, op.window.inputs() * channels, 0.0F);
     for (Index output = 0; output < outputs; ++output) {
-      const Index* inputs = table + output * op.window.taps();
+      const Index* inputs = table + output * taps;
       const float* dy = op.dy.row(sample * outputs + output);
       const auto* winners = op.winners.row<std::uint8_t>(sample * outputs + output);
-      for (Index c = 0; c < op.dx.cols; ++c) {
-        if (winners[c] != kNoWinner) dx[inputs[winners[c]] * op.dx.cols + c] += dy[c];
-      }
+      for_lanes(channels, [&](auto d, Index c) HWY_ATTR {
+        const hn::RebindToSigned<decltype(d)> integers;
+        const auto winner = hn::PromoteTo(integers, hn::LoadU(hn::Rebind<std::uint8_t, decltype(d)>{}, winners + c));
+        const auto gradient = hn::LoadU(d, dy + c);
+        for (std::int32_t tap = 0; tap < taps; ++tap) {
+          if (inputs[tap] == kOutside) continue;
+          float* dx = image + inputs[tap] * channels + c;
+          const auto won = hn::RebindMask(d, winner == hn::Set(integers, tap));
+          hn::StoreU(hn::LoadU(d, dx) + hn::IfThenElseZero(won, gradient), d, dx);
+        }
+      });
     }
   }
 }
 
+}  // namespace
+}  // namespace vit::cpu::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();
+
+#if HWY_ONCE
+namespace vit::cpu {
+
+HWY_EXPORT(relu_pool);
+HWY_EXPORT(relu_pool_backward);
+
+void relu_pool(const ReluPool& op, Range samples) { HWY_DYNAMIC_DISPATCH(relu_pool)(op, samples); }
+void relu_pool_backward(const ReluPoolBackward& op, Range samples) {
+  HWY_DYNAMIC_DISPATCH(relu_pool_backward)(op, samples);
+}
+
 }  // namespace vit::cpu
+#endif

@@ -49,6 +49,8 @@ void warn_of_unused(Config& config) {
   check(adamw, "optimizer.betas", "optimizer.name");
   check(adamw, "optimizer.eps", "optimizer.name");
   check(config.optimizer.name != OptimizerKind::adamw, "optimizer.momentum", "optimizer.name");
+  check(config.optimizer.name == OptimizerKind::muon, "optimizer.muon_convolutions", "optimizer.name");
+  check(config.model.stem_channels.size() > 1, "model.stem_init", "model.stem_channels");
   check(multistep, "schedule.milestones", "schedule.name");
   check(multistep, "schedule.gamma", "schedule.name");
   const bool decays = config.schedule.name == LrCurve::cosine || config.schedule.name == LrCurve::linear;
@@ -65,6 +67,7 @@ void warn_of_unused(Config& config) {
   check(config.checkpoint.keep > 0, "checkpoint.every_minutes", "checkpoint.keep");
   check(config.data.source == DataSource::files, "data.path", "data.source");
   const auto augments = [&](Augment kind) { return std::ranges::count(config.data.augment, kind) > 0; };
+  check(augments(Augment::crop), "data.crop_padding", "data.augment");
   check(augments(Augment::rand_augment), "data.rand_augment_ops", "data.augment");
   check(augments(Augment::rand_augment), "data.rand_augment_magnitude", "data.augment");
   check(augments(Augment::random_resized_crop), "data.crop_scale", "data.augment");

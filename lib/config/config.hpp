@@ -23,6 +23,7 @@ enum class Augment : std::uint8_t { random_resized_crop, crop, flip, rand_augmen
 enum class Resample : std::uint8_t { bilinear, bicubic };
 enum class CropMode : std::uint8_t { squash, center };
 enum class EvalSplit : std::uint8_t { test, val };
+enum class StemInit : std::uint8_t { random, identity };
 enum class Activation : std::uint8_t { gelu, gelu_tanh, silu };
 
 inline constexpr Index kAllLayers = Index{1} << 20U;  // `freeze_layers: all`
@@ -44,6 +45,7 @@ struct ModelConfig {
   double attention_probs_dropout_prob = 0;
   double drop_path_rate = 0;
   std::vector<Index> stem_channels;
+  StemInit stem_init = StemInit::random;
   std::optional<Index> vocab_size;
   Index max_position_embeddings = 1024;
   std::optional<bool> tie_word_embeddings;
@@ -70,6 +72,7 @@ struct DataConfig {  // NOLINT(clang-analyzer-optin.performance.Padding): it fol
   std::optional<Index> threads;
   std::optional<Index> max_train_images;
   std::optional<Index> max_test_images;
+  Index crop_padding = 4;
   Index rand_augment_ops = 2;
   double rand_augment_magnitude = 9;
   double erase_prob = 0.25;

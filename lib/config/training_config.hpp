@@ -45,6 +45,7 @@ struct OptimizerConfig {
   std::vector<double> betas{0.9, 0.999};
   double eps = 1e-8;
   double momentum = 0;
+  bool muon_convolutions = false;
   double weight_decay = 0;
   std::optional<double> layer_decay;
   std::optional<double> head_lr;

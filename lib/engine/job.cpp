@@ -25,11 +25,12 @@ SlicePlan slice_plan(const Job& job, const Placement& placement) {
 void set_training(std::vector<LayerSpec>& layers, const Config& config, Use use) {
   const Index blocks = config.model.num_hidden_layers;
   const OptimizerConfig& optimizer = config.optimizer;
+  const Index muon_from = optimizer.muon_convolutions ? 0 : 1;
   // The embeddings have depth 0, block i has depth i + 1, and the last norm comes after those.
   const auto at_depth = [&](Index depth) {
     if (use == Use::evaluation || depth <= config.model.freeze_layers.value_or(-1)) return Training{.frozen = true};
     return Training{.lr_factor = std::pow(optimizer.layer_decay.value_or(1), blocks + 1 - depth),
-                    .muon = optimizer.name == OptimizerKind::muon && depth > 0 && depth <= blocks};
+                    .muon = optimizer.name == OptimizerKind::muon && depth >= muon_from && depth <= blocks};
   };
   for (LayerSpec& layer : layers) layer.head = layer.training = at_depth(layer.block.value_or(-1) + 1);
   LayerSpec& last = layers.back();

@@ -6,7 +6,7 @@ Linear make_dense(Context& context, const DenseSpec& spec, const MatmulPlan& pla
                   const std::optional<ConvGeometry>& window) {
   ParameterSpec weight = plan.weight_spec(spec.name + ".weight");
   ParameterSpec bias = plan.bias_spec(spec.name + ".bias");
-  weight.initial.deviation = spec.deviation;
+  weight.initial = {.deviation = spec.deviation, .fixed = spec.fixed};
   weight.hub = spec.hub;
   weight.in_head = bias.in_head = spec.in_head;
   bias.hub.parts = spec.hub.parts;

@@ -11,6 +11,7 @@ struct DenseSpec {
   bool bias = true;
   HubLayout hub;
   bool in_head = false;
+  FixedElements fixed;  // of the initial weight
 };
 
 Linear make_dense(Context& context, const DenseSpec& spec, const MatmulPlan& plan,

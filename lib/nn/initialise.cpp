@@ -40,7 +40,9 @@ void initialise(Parameters& parameters, std::uint64_t seed) {
         for (Index col = parameter.cols.begin; col < parameter.cols.end; ++col) {
           const Index element = row * spec.cols.size() + col;
           if (col == parameter.cols.begin || element % 4 == 0) draws = normals(random.draw(name, element / 4));
-          *out++ += draws[element % 4] * static_cast<float>(spec.initial.deviation);
+          *out += draws[element % 4] * static_cast<float>(spec.initial.deviation);
+          if (spec.initial.fixed) *out = spec.initial.fixed(row, col).value_or(*out);
+          ++out;
         }
       }
     }

@@ -4,7 +4,7 @@ namespace vit {
 namespace {
 
 Tensor widened(Context& context, const Tensor& operand) {
-  if (operand.dtype == DType::f32) return operand;
+  if (context.backend.convolves(operand.dtype)) return operand;
   const Tensor wide = context.scratch().take(operand.rows, operand.cols, DType::f32);
   context.run(Copy{.from = operand, .to = wide});
   return wide;

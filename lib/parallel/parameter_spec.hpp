@@ -1,6 +1,7 @@
 // A parameter as every rank knows it. Whatever treats parameters differently reads a field here, and never the name.
 #pragma once
 
+#include <functional>
 #include <optional>
 #include <string>
 #include <vector>
@@ -9,10 +10,14 @@
 
 namespace vit {
 
-// Each element starts at `mean` plus `deviation` times a standard normal number.
+// The initial value of an element of the whole parameter, or nothing if that element is drawn.
+using FixedElements = std::function<std::optional<float>(Index row, Index col)>;
+
+// Unless it is fixed, each element starts at `mean` plus `deviation` times a standard normal number.
 struct Initial {
   float mean = 0;
   double deviation = 0;
+  FixedElements fixed;
 };
 
 // How a parameter is stored in a Hugging Face folder.

@@ -100,6 +100,7 @@ Yardstick::Yardstick(const Config& config, int ranks, const Machine& machine, In
   Config alone = config;
   alone.parallel = {};
   alone.train.batch_size = 1;
+  alone.optimizer.name = OptimizerKind::adamw;  // Muon's matmuls are not the model's, and do not grow with the batch
   const double flops = step_cost(make_job(alone, 1), machine).spent.flops * static_cast<double>(batch_size);
   seconds_at_peak = flops / (ranks * machine.for_job(ranks).peak_flops(config.precision));
 }

@@ -15,6 +15,7 @@ class TimedBackend final : public Backend {
   std::string description() const override { return inner_.description(); }
   bool accelerates(Precision precision) const override { return inner_.accelerates(precision); }
   Buffer allocate(Index bytes) override { return inner_.allocate(bytes); }
+  bool convolves(DType operands) const override { return inner_.convolves(operands); }
   Index room_for_data() const override { return inner_.room_for_data(); }
 
   void run(const Op& op) override {

@@ -162,6 +162,22 @@ class Accepted(InputCase):
             json.loads((output / "model/config.json").read_text())["id2label"],
         )
 
+    def test_a_validation_split_is_the_last_training_images_of_each_class(self):
+        draw = random.Random(2)
+        images = [bytes([i % 10]) + draw.randbytes(3072) for i in range(50)]
+
+        def data(train, test):
+            share = len(train) // 5
+            parts = [*(train[i * share : (i + 1) * share] for i in range(5)), test]
+            files = {f"{name}.bin": b"".join(part) for name, part in zip(BATCHES, parts, strict=True)}
+            return f"data.path={self.lay_out(files)}"
+
+        whole = [data(images[:40], images[40:]), "data.eval_split=val"]
+        expected = self.result(*JOB, data(images[:30], images[30:40]))
+        self.assertTrue(self.result(*JOB, *whole, "data.val_fraction=0.25") == expected)
+        self.assert_refused(["data.val_fraction", "no image to score"], *whole, "data.val_fraction=0.001")
+        self.assert_refused(["data.val_fraction", "no image to train on"], *whole, "data.val_fraction=0.999")
+
     def test_every_form_of_the_data_gives_the_same_run(self):
         binary, python = binary_edition(), python_edition()
         expected = self.result(*JOB, f"data.path={self.lay_out(binary)}/cifar-10-batches-bin")

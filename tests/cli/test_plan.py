@@ -89,6 +89,14 @@ class Plan(Case):
         fixed = self.plan(512, *LLAMA_70B, "train.batch_size=512", usual)["layouts"][0]
         self.assertLessEqual(answer["layouts"][0]["step_seconds"], fixed["step_seconds"])
 
+    def test_muon_costs_time_and_adds_no_model_flops(self):
+        job = [*TINY, "parallel={machine: h100, num_microbatches: 1, recompute: false}"]
+        adamw, muon = (self.plan(1, *job, f"optimizer.name={name}")["layouts"][0] for name in ("adamw", "muon"))
+        self.assertGreater(muon["step_seconds"], adamw["step_seconds"])
+        self.assertAlmostEqual(
+            muon["share_of_peak"] / adamw["share_of_peak"], adamw["step_seconds"] / muon["step_seconds"]
+        )
+
     def test_speed_is_given_in_samples_peak_and_epochs(self):
         job = ["parallel={machine: h100, recompute: false}", "precision=bf16", "train.batch_size=300"]
         one = self.plan(1, *job)["layouts"][0]

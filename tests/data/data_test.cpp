@@ -108,6 +108,11 @@ TEST_CASE("crops and flips cover their range, and a share of a batch is that par
   }
   CHECK(shifts == std::set{-4, -3, -2, -1, 0, 1, 2, 3, 4});
   CHECK(flips == std::set{0, 1});
+  shifts.clear();
+  const Config narrow = config_of("train.batch_size=200 data.crop_padding=1");
+  const Batch shifted = loader_of(*data.train, narrow, Use::training).get(1);
+  for (const Sample& sample : shifted.samples) shifts.insert({sample.shift_x, sample.shift_y});
+  CHECK(shifts == std::set{-1, 0, 1});
   const Batch scored = loader_of(*data.train, config, Use::evaluation).get(0);
   for (const Sample& sample : scored.samples) CHECK((sample.shift_x == 0 && sample.shift_y == 0 && sample.flip == 0));
 }

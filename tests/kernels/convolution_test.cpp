@@ -89,9 +89,12 @@ void check_convolution(Bench& bench, const ConvGeometry& window, Sizes sizes, Va
     return bench.blank(rows, like.cols, DType::f32).row_range({variant.skipped_rows, rows});
   };
   const auto put = [&](const Matrix& matrix) { return bench.put(matrix, DType::f32); };
+  const DType type = bench.backend().convolves(bench.dtype()) ? bench.dtype() : DType::f32;
+  const auto operand = [&](const Matrix& matrix) { return bench.put(matrix, type); };
+  const Tensor biases = variant.biased ? put(bias) : Tensor{};
   const bool rounded = bench.dtype() != DType::f32;
-  const Convolve for_y{Result::y, window, put(x), put(w), blank(y), variant.biased ? put(bias) : Tensor{}, rounded};
-  const Convolve for_dx{Result::dx, window, blank(dx), for_y.w, put(dy), {}, rounded};
+  const Convolve for_y{Result::y, window, operand(x), operand(w), blank(y), biases, rounded};
+  const Convolve for_dx{Result::dx, window, blank(dx), for_y.w, operand(dy), {}, rounded};
   const Convolve for_dw{Result::dw, window, for_y.x, put(dw), for_dx.y, {}, rounded};
   const CapturedGraph graph = bench.backend().captured_graph();
   for (int run = 0; run < variant.runs; ++run) {

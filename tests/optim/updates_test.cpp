@@ -1,5 +1,6 @@
 // Which weights a step moves, and by how much.
 #include <cmath>
+#include <numeric>
 
 #include "lib/checkpoint/hub_layout.hpp"
 #include "lib/engine/launch.hpp"
@@ -33,14 +34,15 @@ std::vector<Moved> first_step(const std::string& words, double lr) {
   return all;
 }
 
-// The tensors of a Hugging Face folder that hold these values.
+// The tensors of a Hugging Face folder that hold these values. A convolution has one row for each output channel.
 std::map<std::string, Matrix> as_stored(const ParameterSpec& spec, const std::vector<float>& values) {
   const HubMapping mapping(spec);
   const Range rows{0, spec.rows.size()};
   const Range cols{0, spec.cols.size()};
   const std::vector<float> ordered = mapping.to_file_order(values, rows, cols);
   std::map<std::string, Matrix> tensors;
-  for (const auto& [name, shape] : mapping.tensors()) tensors.try_emplace(name, shape.at(0), shape.at(1));
+  for (const auto& [name, shape] : mapping.tensors())
+    tensors.try_emplace(name, shape.at(0), std::reduce(shape.begin() + 1, shape.end(), Index{1}, std::multiplies{}));
   for (const auto& [tensor, first, part] : mapping.runs(rows, cols))
     std::copy_n(ordered.begin() + part.begin, part.size(), tensors.at(*tensor).values.begin() + first);
   return tensors;
@@ -74,9 +76,11 @@ TEST_CASE("Muon orthogonalises each matrix of a block as Hugging Face stores it"
       " data.source=generated model.hidden_size=12 model.num_attention_heads=2 model.intermediate_size=19 "
       "model.num_hidden_layers=2 "
       "model.initializer_range=0.3 train.batch_size=40 optimizer.name=muon optimizer.weight_decay=0.5";
-  for (const auto& [family, matrices] : {std::pair{"model.patch_size=16", 12},
-                                         {"model.type=gpt2 data.sequence_length=5", 8},
-                                         {"model.type=llama data.sequence_length=5 model.num_key_value_heads=1", 14}}) {
+  for (const auto& [family, matrices] :
+       {std::pair{"model.patch_size=16", 12},
+        {"model.patch_size=8 model.stem_channels=[4] optimizer.muon_convolutions=true", 14},
+        {"model.type=gpt2 data.sequence_length=5", 8},
+        {"model.type=llama data.sequence_length=5 model.num_key_value_heads=1", 14}}) {
     int count = 0;
     for (const auto& [spec, before, grad, after] : first_step(family + sizes, 0.1)) {
       if (!spec.training.muon) continue;
@@ -96,6 +100,26 @@ TEST_CASE("Muon orthogonalises each matrix of a block as Hugging Face stores it"
     }
     CHECK(count == matrices);
   }
+}
+
+TEST_CASE("an identity stem passes its inputs on after the first layer, and draws its other weights", "[optim]") {
+  const std::string stem = "data.source=generated train.batch_size=2 model.stem_channels=[4,6] model.stem_init=";
+  const std::vector<Moved> drawn = first_step(stem + "random", 0);
+  int changed = 0;
+  for (std::size_t place = 0; const Moved& got : first_step(stem + "identity", 0)) {
+    std::vector<float> wanted = drawn[place++].before;
+    if (got.spec.name != "vit.embeddings.stem.1.weight") {
+      CHECK(got.before == wanted);
+      continue;
+    }
+    Matrix kernels = as_stored(got.spec, wanted).at(got.spec.name);
+    for (Index output = 0; output < 4; ++output) {
+      for (Index i = 0; i < kernels.cols; ++i) kernels(output, i) = i == 9 * output + 4 ? 1 : 0;
+    }
+    CHECK(as_stored(got.spec, got.before).at(got.spec.name).values == kernels.values);
+    ++changed;
+  }
+  CHECK(changed == 1);
 }
 
 TEST_CASE("each layer trains at its own rate, and a frozen one not at all", "[optim]") {

@@ -202,7 +202,7 @@ TEST_CASE("the patch embedding and a stem match one rank with every strategy", "
   std::size_t turn = 0;
   for (const ConvStrategy& strategy : conv_strategies()) {
     const std::string name = without_spaces(strategy.name);
-    for (const char* stem : {"[]", "[5,4] model.image_size=19"}) {
+    for (const char* stem : {"[]", "[5,4] model.image_size=19", "[3,5] model.stem_init=identity"}) {
       check_matches(fmt::format("model.num_hidden_layers=1 conv_strategy={} model.stem_channels={} {}", name, stem,
                                 layouts[turn++ % layouts.size()]));
     }
@@ -399,6 +399,8 @@ void check_updates_match(const std::string& words) {
 TEST_CASE("Muon's updates match one rank's", "[.][8 ranks]") {
   const std::string muon = "optimizer.name=muon optimizer.eps=0.001 ";
   check_updates_match(muon + "tp_mode=2d tp_size=6");
+  check_updates_match(muon + "tp_mode=3d tp_size=8 model.stem_channels=[5,4] optimizer.muon_convolutions=true");
+  check_updates_match(muon + "tp_size=2 sharding_size=2 sharding_stage=3 pp_size=2 optimizer.muon_convolutions=true");
   check_updates_match(muon + "tp_size=7 model.freeze_layers=1");
   check_updates_match(language_model("gpt2") + muon + "tp_mode=2.5d tp_size=8");
   check_updates_match(language_model("llama") + muon + "tp_mode=3d tp_size=4 sharding_size=2 sharding_stage=3");

@@ -8,8 +8,6 @@
 namespace vit {
 namespace {
 
-constexpr Index kCropPadding = 4;
-
 // Strictly between 0 and 1.
 double uniform(std::uint32_t word) { return (word + 0.5) * 0x1p-32; }
 
@@ -79,7 +77,7 @@ ChooseBox Augmenter::resized_crop(Index step, Index position) const {
 
 Sample Augmenter::framing(Index step, Index position) const {
   const RandomWords words = stream(Purpose::augment).draw(step, position);
-  const Index padding = uses(Augment::crop) ? kCropPadding : 0;
+  const Index padding = uses(Augment::crop) ? config_.data.crop_padding : 0;
   const auto shift = [&](std::uint32_t word) {
     return static_cast<std::int32_t>(pick(word, 2 * padding + 1) - padding);
   };

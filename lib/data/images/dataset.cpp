@@ -3,6 +3,7 @@
 #include <fmt/format.h>
 
 #include <array>
+#include <cmath>
 #include <filesystem>
 #include <map>
 #include <numeric>
@@ -39,6 +40,10 @@ class Selection final : public Dataset {
       : whole_(std::move(whole)), labels_(std::move(labels)) {
     if (most) chosen_ = choose_images(*whole_, std::ssize(labels_), *most);
   }
+  Selection(std::shared_ptr<const Dataset> whole, std::vector<Index> chosen, Index classes)
+      : whole_(std::move(whole)), labels_(classes), chosen_(std::move(chosen)) {
+    std::iota(labels_.begin(), labels_.end(), 0);
+  }
 
   Index size() const override { return chosen_ ? std::ssize(*chosen_) : whole_->size(); }
   int label(Index index) const override { return labels_[whole_->label(place(index))]; }
@@ -61,6 +66,24 @@ class Selection final : public Dataset {
   std::optional<std::vector<Index>> chosen_;
 };
 
+// For data that has no validation split: the last training images of each class take the test set's place.
+void hold_out_validation(ImageSplits& data, const Config& config) {
+  const Index size = data.train->size();
+  const Index count = std::llround(config.data.val_fraction * static_cast<double>(size));
+  if (count == 0 || count == size) {
+    throw InputError(fmt::format("{}, which leaves no image to {} among the {} of {}",
+                                 config.quote("data.val_fraction"), count == 0 ? "score" : "train on", size,
+                                 config.data.path));
+  }
+  std::vector<Index> kept = choose_images(*data.train, data.classes, size - count);
+  std::vector<Index> held;
+  for (Index i = 0; i < size; ++i) {
+    if (!std::ranges::binary_search(kept, i)) held.push_back(i);
+  }
+  data.test = std::make_shared<Selection>(data.train, std::move(held), data.classes);
+  data.train = std::make_shared<Selection>(data.train, std::move(kept), data.classes);
+}
+
 void require_path(const Config& config) {
   std::error_code error;
   if (!std::filesystem::exists(config.data.path, error)) {
@@ -81,6 +104,7 @@ ImageSplits open_source(Config& config, const World& world, Use use,
   } else {
     world.together([&] { require_path(config); });
     data = open_cifar(config.data.path, Resize::of(config), world);
+    if (data && config.data.eval_split == EvalSplit::val) world.together([&] { hold_out_validation(*data, config); });
   }
   if (!data) data = open_image_folder(config, world, use);
   if (data) {

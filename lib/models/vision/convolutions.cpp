@@ -2,6 +2,7 @@
 
 #include <limits>
 #include <tuple>
+#include <utility>
 
 #include "lib/models/vision/shape.hpp"
 #include "lib/parallel/matmul_cost.hpp"
@@ -84,9 +85,11 @@ std::vector<ConvPlan> plan_convolutions(const Config& config, const Place& place
   return plan_with(chosen_conv_strategy(config, place.mesh()), config.model, place);
 }
 
-Linear make_convolution(Context& context, const std::string& name, double deviation, const ConvPlan& plan) {
+Linear make_convolution(Context& context, const std::string& name, const ConvPlan& plan, double deviation,
+                        FixedElements fixed) {
   const HubLayout hub{.shape = {plan.matmul.w_cols.size(), plan.matmul.w_rows.count, plan.side, plan.side}};
-  return make_dense(context, {name, deviation, true, hub}, plan.matmul, plan.window);
+  return make_dense(context, {.name = name, .deviation = deviation, .hub = hub, .fixed = std::move(fixed)}, plan.matmul,
+                    plan.window);
 }
 
 ConvGeometry pooling_after(const ConvGeometry& convolution) { return square(convolution.output(2), 3, 2, 1); }

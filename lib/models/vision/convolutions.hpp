@@ -18,7 +18,8 @@ struct ConvPlan {
 std::vector<ConvPlan> plan_convolutions(const Config& config, const Place& place);
 const ConvStrategy& chosen_conv_strategy(const Config& config, const Mesh& mesh);
 
-Linear make_convolution(Context& context, const std::string& name, double deviation, const ConvPlan& plan);
+Linear make_convolution(Context& context, const std::string& name, const ConvPlan& plan, double deviation,
+                        FixedElements fixed = {});
 
 // What follows each of the stem's convolutions, and halves its image.
 ConvGeometry pooling_after(const ConvGeometry& convolution);

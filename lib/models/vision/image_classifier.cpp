@@ -67,11 +67,13 @@ std::vector<std::string> ImageClassifier::shared_keys() const {
           "data.max_test_images",
           "data.val_fraction",
           "data.eval_split",
+          "data.crop_padding",
           "data.crop_pct",
           "data.crop_mode",
           "data.jpeg_draft",
           "data.skip_broken_images",
-          "train.class_weights"};
+          "train.class_weights",
+          "optimizer.muon_convolutions"};
 }
 
 void ImageClassifier::complete(Config& config) const {

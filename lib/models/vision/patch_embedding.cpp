@@ -8,9 +8,9 @@ std::array<float, 3> channels(const std::vector<double>& values) {
   return {static_cast<float>(values[0]), static_cast<float>(values[1]), static_cast<float>(values[2])};
 }
 
-std::vector<StemLayer> make_stem(Context& context, const std::vector<ConvPlan>& plans) {
+std::vector<StemLayer> make_stem(Context& context, StemInit init, const std::vector<ConvPlan>& plans) {
   std::vector<StemLayer> stem;
-  for (std::size_t i = 0; i + 1 < plans.size(); ++i) stem.emplace_back(context, i, plans[i], plans[i + 1]);
+  for (std::size_t i = 0; i + 1 < plans.size(); ++i) stem.emplace_back(context, i, init, plans[i], plans[i + 1]);
   return stem;
 }
 
@@ -20,9 +20,9 @@ PatchEmbedding::PatchEmbedding(Context& context, const Config& config)
     : context_(context),
       config_(config),
       plans_(plan_convolutions(config, context.place)),
-      stem_(make_stem(context, plans_)),
+      stem_(make_stem(context, config.model.stem_init, plans_)),
       projection_(make_convolution(context, config.model.type + ".embeddings.patch_embeddings.projection",
-                                   config.model.initializer_range, plans_.back())),
+                                   plans_.back(), config.model.initializer_range)),
       onward_(context, projection_.plan().y, residual_layout(context.place), config.model.hidden_size),
       back_(context, residual_layout(context.place), projection_.plan().y, config.model.hidden_size) {}
 

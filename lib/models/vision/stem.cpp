@@ -4,16 +4,29 @@
 #include <utility>
 
 namespace vit {
+namespace {
 
-StemLayer::StemLayer(Context& context, std::size_t number, const ConvPlan& own, const ConvPlan& next)
+// The first outputs copy one input channel each, through the kernel's centre. Any further outputs stay random.
+FixedElements identity(const ConvPlan& plan) {
+  return [channels = plan.matmul.w_rows.count, taps = plan.side * plan.side](Index row,
+                                                                             Index col) -> std::optional<float> {
+    if (col >= channels) return std::nullopt;
+    return row == col * taps + taps / 2 ? 1.0F : 0.0F;
+  };
+}
+
+}  // namespace
+
+StemLayer::StemLayer(Context& context, std::size_t number, StemInit init, const ConvPlan& own, const ConvPlan& next)
     : context_(context),
       first_(number == 0),
       pooling_(pooling_after(*own.window)),
       convolved_(own.y_tokens),
       pooled_(next.x_tokens),
       // No norm follows it, so it starts as He et al. advise, and keeps its input's scale.
-      convolution_(make_convolution(context, "vit.embeddings.stem." + std::to_string(number),
-                                    std::sqrt(2.0 / static_cast<double>(own.matmul.w_rows.size())), own)),
+      convolution_(make_convolution(context, "vit.embeddings.stem." + std::to_string(number), own,
+                                    std::sqrt(2.0 / static_cast<double>(own.matmul.w_rows.size())),
+                                    init == StemInit::identity && !first_ ? identity(own) : FixedElements{})),
       onward_(context, own.matmul.y, next.matmul.x, own.matmul.w_cols.size()),
       back_(context, next.matmul.x, own.matmul.y, own.matmul.w_cols.size()) {}
 

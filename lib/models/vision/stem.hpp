@@ -14,7 +14,7 @@ class StemLayer {
     Tensor y;  // as the next convolution takes it
   };
 
-  StemLayer(Context& context, std::size_t number, const ConvPlan& own, const ConvPlan& next);
+  StemLayer(Context& context, std::size_t number, StemInit init, const ConvPlan& own, const ConvPlan& next);
 
   Saved forward(const Pass& pass, const Tensor& x) const;
 

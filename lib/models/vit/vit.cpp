@@ -17,7 +17,7 @@ class Vit final : public ImageClassifier {
 
   std::vector<std::string> shared_keys() const override {
     std::vector<std::string> keys = ImageClassifier::shared_keys();
-    keys.emplace_back("model.stem_channels");
+    keys.insert(keys.end(), {"model.stem_channels", "model.stem_init"});
     return keys;
   }
 
