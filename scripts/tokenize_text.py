@@ -1,16 +1,24 @@
 #!/usr/bin/env python3
-"""Turns .txt and .jsonl files into Megatron's .bin and .idx, and puts the tokenizer's files beside them.
+# /// script
+# requires-python = ">=3.10"
+# dependencies = ["transformers[sentencepiece]>=5,<6", "pyarrow", "tqdm"]
+# ///
+"""Turns text, JSON and Parquet files into Megatron's .bin and .idx, and saves the tokenizer beside them.
 
-A .txt file is one document, and so is each line of a .jsonl file. Either may be compressed as .gz.
-It needs Hugging Face's tokenizers: pip install "tokenizers<1"
+Each record of a JSON or Parquet file is a document, and any other file is one document. Files may be compressed as
+.gz, .bz2, .xz or .zst. `uv run` and `pipx run` install the packages that this script needs:
 
-    tokenize_text.py --tokenizer openai-community/gpt2 --output data/web/train part1.jsonl part2.jsonl
+    uv run tokenize_text.py --tokenizer openai-community/gpt2 --output data/web/train part1.jsonl part2.parquet
 """
 
 import argparse
+import bz2
 import gzip
+import io
 import itertools
 import json
+import lzma
+import os
 import re
 import shutil
 import struct
@@ -18,146 +26,300 @@ import sys
 import tempfile
 import zlib
 from array import array
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from pathlib import Path
 from typing import IO, Any, NamedTuple
 
-TOKENIZER_FILES = [
-    "tokenizer.json",
-    "tokenizer_config.json",
-    "special_tokens_map.json",
-    "added_tokens.json",
-    "vocab.json",
-    "merges.txt",
-    "tokenizer.model",
-    "chat_template.jinja",
-]
-PIECE = 1 << 16  # characters that are encoded as one text
-BATCH = 64  # pieces that are encoded at once, on all cores
-# Where to cut a long document, best first. Tokenizers split at a space between two letters anyway.
-CUTS = [re.compile(pattern, re.DOTALL) for pattern in (r".*[^\W\d_](?= [^\W\d_])", r".*\n(?=\S)", r".+")]
+os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")  # or it says that PyTorch is missing
+try:
+    import pyarrow
+    import pyarrow.parquet
+    import transformers
+    from tqdm import tqdm
+except ImportError as error:
+    print(f"error: {error}. Start this script with `uv run` or `pipx run`, or else first run:", file=sys.stderr)
+    print('  pip install "transformers[sentencepiece]>=5,<6" pyarrow', file=sys.stderr)
+    sys.exit(2)
+
+DECOMPRESSORS: dict[str, Callable[[IO[bytes]], Any]] = {
+    ".gz": gzip.open,
+    ".bz2": bz2.open,
+    ".xz": lzma.open,
+    ".zst": lambda file: pyarrow.input_stream(file, compression="zstd"),
+    ".zstd": lambda file: pyarrow.input_stream(file, compression="zstd"),
+}
+JSON_SUFFIXES = {".json", ".jsonl", ".ndjson", ".jsonlines", ".jl"}
+BETWEEN_VALUES = re.compile("[ \t\n\ufeff]*")  # `cat` leaves each file's byte-order mark in
+HALF_A_CHARACTER = re.compile("[\ud800-\udfff]")  # JSON can spell one half of a surrogate pair
+
+# Lengths, in characters.
+PIECE = 1 << 16  # of a long document, which is encoded in pieces so that it takes all cores and little memory
+CONTEXT = 960  # that a piece is encoded after. Many numbers divide it, since tokenizers cut runs of digits into groups
+BATCH = 4 * PIECE * (os.cpu_count() or 1)
+LIKELY_CUT = re.compile(r".*[^\W\d_](?= [^\W\d_])|.*\n(?=\S)|.+", re.DOTALL)
 
 
 class InputError(Exception):
     """An argument or a file is wrong."""
 
 
+# ---- Files to records, and records to documents
+
+Record = tuple[str, object]  # where it is, for messages, and its value
+Document = Iterable[str]  # its text, in blocks
+
+
+def read_json_values(file: IO[str], path: Path) -> Iterator[Record]:
+    """The values that follow each other in a file, however they are spread over its lines."""
+    decoder, text, line = json.JSONDecoder(), "", 1
+    while True:
+        block = file.read(max(PIECE, len(text))) + file.readline()
+        text, start, end = text + block, 0, 0
+        while (end := BETWEEN_VALUES.match(text, end).end()) < len(text):  # type: ignore[union-attr]
+            line, start = line + text.count("\n", start, end), end
+            try:
+                value, end = decoder.raw_decode(text, start)
+            except json.JSONDecodeError as error:
+                if block and error.pos == len(text):
+                    break  # it goes on in the next block
+                last = line + text.count("\n", start, error.pos)
+                lines = f"{line}" if last == line else f"{line}-{last}"
+                raise InputError(f"{path}:{lines}: this is not JSON: {error.msg} (column {error.colno})") from error
+            yield f"{path}:{line}", value
+        if not block:
+            return
+        text, line = text[end:], line + text.count("\n", start, end)
+
+
+def unwrap(value: object, key: str) -> object:
+    """The list of records in a file's only object, as pandas and web APIs write one. Anything else stays as it is."""
+    if not isinstance(value, dict):
+        return value
+    if key in value:  # {"text": ["a", "b"]} or {"text": {"0": "a", "1": "b"}}
+        column = value[key]
+        is_indexed = isinstance(column, dict) and all(map(str.isdigit, column))
+        return list(column.values()) if is_indexed else column if isinstance(column, list) else value
+    if all(map(str.isdigit, value)):  # {"0": {"text": "a"}}
+        return list(value.values())
+    lists = [one for one in value.values() if one and isinstance(one, list) and isinstance(one[0], dict)]
+    return lists[0] if len(lists) == 1 else value  # {"data": [{"text": "a"}]}
+
+
+def read_json(file: IO[str], path: Path, key: str) -> Iterator[Record]:
+    values = read_json_values(file, path)
+    first = list(itertools.islice(values, 2))
+    if len(first) == 1:
+        first = [(first[0][0], unwrap(first[0][1], key))]
+    for place, value in itertools.chain(first, values):
+        if isinstance(value, list):
+            yield from ((f"{place}: item {number}", item) for number, item in enumerate(value, 1))
+        else:
+            yield place, value
+
+
+def read_parquet(file: IO[bytes], path: Path, key: str) -> Iterator[Record]:
+    table = pyarrow.parquet.ParquetFile(file)
+    batches = table.iter_batches(256, columns=[key] if key in table.schema_arrow.names else None)
+    for number, row in enumerate((row for batch in batches for row in batch.to_pylist()), 1):
+        yield f"{path}: row {number}", row
+
+
+def document_of(place: str, record: object, key: str) -> Document:
+    if isinstance(record, dict) and key not in record:
+        fields = json.dumps(list(record)[:10])
+        raise InputError(f'{place}: there is no field "{key}"; choose one of {fields} with --json-key')
+    text = record[key] if isinstance(record, dict) else record
+    if text is not None and not isinstance(text, str):
+        raise InputError(f"{place}: the text must be a string, and is {text!r:.40}")
+    text = HALF_A_CHARACTER.sub("\ufffd", text or "")
+    return (text[start : start + PIECE] for start in range(0, len(text), PIECE))
+
+
+def read_plain_text(file: IO[str]) -> Document:
+    block = file.read(PIECE)
+    if "\0" in block[:1024]:
+        raise UnicodeError("it has zero bytes, as UTF-16 and binary files do")
+    return itertools.chain([block], iter(lambda: file.read(PIECE), ""))
+
+
+def read_documents(stored: IO[bytes], path: Path, args: argparse.Namespace) -> Iterator[Document]:
+    suffixes = {suffix.lower() for suffix in path.suffixes}
+    if ".parquet" in suffixes:
+        yield from (document_of(*record, args.json_key) for record in read_parquet(stored, path, args.json_key))
+        return
+    decompress = DECOMPRESSORS.get(path.suffix.lower())
+    file = io.TextIOWrapper(decompress(stored) if decompress else stored, args.encoding)
+    if suffixes & JSON_SUFFIXES:
+        yield from (document_of(*record, args.json_key) for record in read_json(file, path, args.json_key))
+    else:
+        yield read_plain_text(file)
+
+
+# ---- Documents to tokens
+
+
 class Piece(NamedTuple):
+    context: str  # the text just before it, which is empty at a document's start
     text: str
-    starts_document: bool
     ends_document: bool
 
 
-def cut_document(blocks: Iterable[str]) -> Iterator[Piece]:
+class Encoded(NamedTuple):
+    piece: Piece
+    context_ids: list[int]
+    ids: list[int]  # of the context and the text together
+
+    def follows(self, before: "Encoded") -> bool:
+        """Whether no token spans the cut between the two, and both arrive at the cut with the same tokens."""
+        tail = self.context_ids[len(self.context_ids) // 2 :]
+        return self.ids[: len(self.context_ids)] == self.context_ids and before.ids[-len(tail) :] == tail
+
+
+def cut_into_pieces(document: Document) -> Iterator[Piece]:
     """Yields nothing for an empty document."""
-    text, first = "", True
-    for block in blocks:
+    context = text = ""
+    for block in document:
         text += block
-        while len(text) > PIECE:
-            end = next(match for cut in CUTS if (match := cut.match(text, 0, PIECE))).end()
-            yield Piece(text[:end], first, False)
-            text, first = text[end:], False
+        while len(text) > 2 * PIECE:
+            end = LIKELY_CUT.match(text, PIECE // 2, PIECE).end()  # type: ignore[union-attr]
+            yield Piece(context, text[:end], False)
+            context, text = text[end - CONTEXT : end], text[end:]
     if text:
-        yield Piece(text, first, True)
+        yield Piece(context, text, True)
 
 
-def read_json_lines(lines: IO[str], path: Path, key: str) -> Iterator[Piece]:
-    for number, line in enumerate(lines, 1):
-        if line.isspace():
-            continue
-        try:
-            record = json.loads(line)
-            text = record.get(key) if isinstance(record, dict) else None
-            if not isinstance(text, str):
-                raise InputError(f'{path}:{number}: this is not an object with a string in "{key}"; see --json-key')
-            text.encode()  # JSON can spell half of a surrogate pair, which is no character
-        except ValueError as error:
-            raise InputError(f"{path}:{number}: this is not one line of JSON text: {error}") from error
-        yield from cut_document(text[start : start + PIECE] for start in range(0, len(text), PIECE))
+def read_pieces(args: argparse.Namespace) -> Iterator[Piece]:
+    sizes = [path.stat().st_size for path in args.inputs]
+    with tqdm(total=sum(sizes), unit="B", unit_scale=True, mininterval=0.2 if sys.stderr.isatty() else 30) as progress:
+        for path, size in zip(args.inputs, sizes, strict=True):
+            done = progress.n
+            try:
+                with path.open("rb") as stored:
+                    for document in read_documents(stored, path, args):
+                        for piece in cut_into_pieces(document):
+                            progress.update(done + stored.tell() - progress.n)
+                            yield piece
+            except UnicodeError as error:
+                raise InputError(f"{path}: this is not {args.encoding} text, so name its --encoding: {error}") from None
+            except (OSError, EOFError, RecursionError, zlib.error, lzma.LZMAError, pyarrow.ArrowException) as error:
+                raise InputError(f"{path}: {error}") from error
+            progress.update(done + size - progress.n)
 
 
-def kind_of(path: Path) -> str:
-    return Path(path.name.lower().removesuffix(".gz")).suffix
+def encode(pieces: list[Piece], backend: Any) -> list[Encoded]:
+    """On all cores."""
+    texts = [piece.context for piece in pieces if piece.context] + [piece.context + piece.text for piece in pieces]
+    ids = [encoding.ids for encoding in backend.encode_batch_fast(texts, add_special_tokens=False)]
+    contexts = iter(ids)
+    return [
+        Encoded(piece, next(contexts) if piece.context else [], own)
+        for piece, own in zip(pieces, ids[len(ids) - len(pieces) :], strict=True)
+    ]
 
 
-def read_pieces(path: Path, key: str, encoding: str) -> Iterator[Piece]:
-    compressed = path.suffix.lower() == ".gz"
+def encode_all(pieces: Iterator[Piece], backend: Any) -> Iterator[Encoded]:
+    """Reads the next batch, and hands on the last one, while this one is encoded."""
+    with ThreadPoolExecutor(1) as thread:
+        last, batch, length = thread.submit(encode, [], backend), [], 0
+        for piece in pieces:
+            batch.append(piece)
+            length += len(piece.text)
+            if length >= BATCH:
+                done, last, batch, length = last, thread.submit(encode, batch, backend), [], 0
+                yield from done.result()
+        yield from last.result()
+        yield from encode(batch, backend)
+
+
+def mend_cuts(all_encoded: Iterator[Encoded], backend: Any) -> Iterator[Encoded]:
+    """Joins the pieces whose cut has changed a token, so that a document has the tokens of its whole text."""
+    held = None
+    for encoded in all_encoded:
+        if held and encoded.piece.context and not encoded.follows(held):
+            joined = Piece(held.piece.context, held.piece.text + encoded.piece.text, encoded.piece.ends_document)
+            (encoded,) = encode([joined], backend)
+        elif held:
+            yield held
+        held = encoded
+    if held:
+        yield held
+
+
+def tokenize(pieces: Iterator[Piece], tokenizer: Any, ending: list[int]) -> Iterator[tuple[list[int], bool]]:
+    """Yields each piece's tokens, and whether they end a document. Start and end tokens are never doubled."""
+    probe = tokenizer("a", return_special_tokens_mask=True)  # shows what it puts before a text, such as Llama's BOS
+    opening = probe.input_ids[: len(list(itertools.takewhile(bool, probe.special_tokens_mask)))]
+    backend = tokenizer.backend_tokenizer
+    for piece, context_ids, ids in mend_cuts(encode_all(pieces, backend), backend):
+        ids = ids[len(context_ids) :]
+        if not piece.context and ids[: len(opening)] != opening:
+            ids = opening + ids
+        if piece.ends_document and ids[-1:] != ending:
+            ids += ending
+        yield ids, piece.ends_document
+
+
+# ---- The tokenizer
+
+
+def load_tokenizer(name: str) -> Any:
+    path = Path(name)
+    if path.name == "tokenizer.json" and path.is_file():
+        path = path.parent
+    if (path / "model/config.json").is_file():  # a run's folder
+        path /= "model"
     try:
-        with gzip.open(path, "rt", encoding=encoding) if compressed else path.open(encoding=encoding) as file:
-            if kind_of(path) != ".txt":
-                yield from read_json_lines(file, path, key)
-                return
-            for piece in cut_document(iter(lambda: file.read(PIECE), "")):
-                if piece.starts_document and "\0" in piece.text[:4]:
-                    raise UnicodeError("it starts with zero bytes, as UTF-16 does")
-                yield piece
-    except UnicodeError as error:
-        raise InputError(f"{path}: this is not {encoding} text, so name its --encoding: {error}") from error
-    except (EOFError, gzip.BadGzipFile, zlib.error) as error:
-        raise InputError(f"{path}: {error}") from error
-
-
-def find_tokenizer(name: str) -> Path:
-    """The tokenizer.json of a folder or of a model on the Hub, or the file that is named."""
-    if Path(name).is_file():
-        return Path(name)
-    folder = Path(name)
-    if not folder.is_dir():
-        from huggingface_hub import snapshot_download  # type: ignore[import-not-found, unused-ignore]
-
-        try:
-            folder = Path(snapshot_download(name, allow_patterns=[*TOKENIZER_FILES, "config.json"]))
-        except Exception as error:  # its errors have no common base
-            raise InputError(f"{name}: this is no folder, and the Hub does not give it: {error}") from error
-    for path in (folder / "tokenizer.json", folder / "model" / "tokenizer.json"):  # a run's folder has the second
         if path.is_file():
-            return path
-    raise InputError(f"{name}: there is no tokenizer.json; transformers' `save_pretrained` writes one")
-
-
-def load_tokenizer(path: Path) -> Any:
-    # Imported here, so that --help needs no package.
-    from tokenizers import Tokenizer  # type: ignore[import-not-found, import-untyped, unused-ignore]
-
-    try:
-        tokenizer = Tokenizer.from_file(str(path))
-    except Exception as error:  # the library raises nothing more exact
-        raise InputError(f"{path}: this is not a tokenizer: {error}") from error
-    tokenizer.no_truncation()
-    tokenizer.no_padding()
+            tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_file=name)
+        else:
+            tokenizer = transformers.AutoTokenizer.from_pretrained(
+                path if path.is_dir() else name, trust_remote_code=False
+            )
+    except Exception as error:  # its errors have no common base
+        raise InputError(f"{name}: transformers cannot load this as a tokenizer: {error}") from error
+    if len(tokenizer) <= len(tokenizer.added_tokens_decoder):  # as it makes one up for a model that has none
+        raise InputError(f"{name}: there is no tokenizer here, such as a tokenizer.json")
+    if not tokenizer.is_fast:
+        raise InputError(f"{name}: a {type(tokenizer).__name__} cannot be saved as a tokenizer.json")
+    tokenizer.backend_tokenizer.no_truncation()
+    tokenizer.backend_tokenizer.no_padding()
     return tokenizer
 
 
-def read_setting(path: Path, key: str) -> Any:
-    try:
-        return json.loads(path.read_bytes()).get(key) if path.is_file() else None
-    except (ValueError, AttributeError) as error:
-        raise InputError(f"{path}: this is not a JSON object") from error
-
-
-def find_eos(tokenizer: Any, folder: Path, given: str | None) -> int:
-    token = given or read_setting(folder / "tokenizer_config.json", "eos_token")
-    token = token or read_setting(folder / "special_tokens_map.json", "eos_token")
-    if token:
-        found = tokenizer.token_to_id(token["content"] if isinstance(token, dict) else token)
-    else:
-        found = read_setting(folder / "config.json", "eos_token_id")
-        found = found[0] if found and isinstance(found, list) else found
-    if not isinstance(found, int):
+def choose_ending(tokenizer: Any, args: argparse.Namespace) -> list[int]:
+    """It becomes the tokenizer's end-of-text token, so that a model that learns from this data stops there."""
+    if args.no_eos:
+        return []
+    token = args.eos or tokenizer.eos_token
+    if token not in tokenizer.get_vocab():
         lack = f"token {token}" if token else "end-of-text token"
-        raise InputError(f"{folder}: the tokenizer has no {lack}; name one with --eos, or give --no-eos")
-    return found
+        raise InputError(f"{args.tokenizer}: the tokenizer has no {lack}; name one with --eos, or give --no-eos")
+    tokenizer.eos_token = token
+    return [tokenizer.eos_token_id]
 
 
-def encode(pieces: Iterator[Piece], tokenizer: Any, ending: list[int]) -> Iterator[tuple[list[int], bool]]:
-    """Yields each piece's tokens, and whether they end a document."""
-    probe = tokenizer.encode("a")  # shows what the tokenizer puts before a text, such as Llama's BOS
-    opening = probe.ids[: len(list(itertools.takewhile(bool, probe.special_tokens_mask)))]
-    while batch := list(itertools.islice(pieces, BATCH)):
-        encodings = tokenizer.encode_batch([piece.text for piece in batch], add_special_tokens=False)
-        for (_, starts, ends), encoding in zip(batch, encodings, strict=True):
-            yield [*(opening if starts else []), *encoding.ids, *(ending if ends else [])], ends
+def is_saved_in(folder: Path, tokenizer: Any) -> bool:
+    if not (folder / "tokenizer.json").exists():
+        return False
+    earlier = load_tokenizer(str(folder))
+    if earlier.get_vocab() != tokenizer.get_vocab() or earlier.eos_token not in (None, tokenizer.eos_token):
+        raise InputError(
+            f"{folder}: this has another tokenizer or end token, and its files share one; use a new folder"
+        )
+    return earlier.eos_token is not None
+
+
+def save_tokenizer(tokenizer: Any, folder: Path) -> None:
+    """With the two names that transformers 5 has changed spelt as before, so that version 4 loads it too."""
+    tokenizer.save_pretrained(folder)
+    file = folder / "tokenizer_config.json"
+    text = file.read_bytes().replace(b'"TokenizersBackend"', b'"PreTrainedTokenizerFast"')
+    file.write_bytes(text.replace(b'"extra_special_tokens": [', b'"additional_special_tokens": ['))
+
+
+# ---- The output
 
 
 def write_megatron(sequences: Iterable[tuple[list[int], bool]], wide: bool, data: Path, index: Path) -> tuple[int, int]:
@@ -184,34 +346,29 @@ def write_megatron(sequences: Iterable[tuple[list[int], bool]], wide: bool, data
 
 
 def run(args: argparse.Namespace) -> str:
-    for path in args.inputs:
-        if kind_of(path) not in (".txt", ".jsonl", ".ndjson", ".json"):
-            raise InputError(f"{path}: an input's name ends in .txt or .jsonl, which .gz may follow")
-        path.stat()  # a misspelt last name should not cost hours
+    for path in args.inputs:  # a misspelt last name should not cost hours
+        if not path.is_file():
+            raise InputError(f"{path}: {'this is not a file' if path.exists() else 'there is no such file'}")
+        if {suffix.lower() for suffix in path.suffixes} & {".csv", ".tsv"}:
+            raise InputError(f"{path}: a table is not read as text; save it as .jsonl or .parquet")
     if args.output.endswith("/") or Path(args.output).is_dir():
         raise InputError(f"--output is a folder; add the files' name, as in {Path(args.output) / 'train'}")
     prefix = Path(args.output.removesuffix(".bin"))
-    source = find_tokenizer(args.tokenizer)
-    tokenizer = load_tokenizer(source)
-    files = {name: source if name == "tokenizer.json" else source.parent / name for name in TOKENIZER_FILES}
-    contents = {name: path.read_bytes() for name, path in files.items() if path.is_file()}
-    earlier = prefix.parent / "tokenizer.json"
-    if earlier.exists() and earlier.read_bytes() != contents["tokenizer.json"]:
-        raise InputError(f"{earlier}: this is another tokenizer, and a folder's files share one; use another folder")
+    tokenizer = load_tokenizer(args.tokenizer)
+    ending = choose_ending(tokenizer, args)
+    is_saved = is_saved_in(prefix.parent, tokenizer)
+    wide = max(tokenizer.get_vocab().values()) >= 1 << 16
 
-    ending = [] if args.no_eos else [find_eos(tokenizer, source.parent, args.eos)]
-    wide = max([*tokenizer.get_vocab().values(), *ending]) >= 1 << 16
-    pieces = (piece for path in args.inputs for piece in read_pieces(path, args.json_key, args.encoding))
     prefix.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=prefix.parent, prefix=".partial-") as partial:
         data, index = (Path(partial, prefix.name + suffix) for suffix in (".bin", ".idx"))
-        documents, tokens = write_megatron(encode(pieces, tokenizer, ending), wide, data, index)
+        documents, tokens = write_megatron(tokenize(read_pieces(args), tokenizer, ending), wide, data, index)
         if tokens == 0:
             raise InputError(f"{args.inputs[0]}: there is no text")
-        for name, content in contents.items():
-            Path(partial, name).write_bytes(content)
-        for name in (*contents, index.name, data.name):  # the data last, since it would pass as bare tokens
-            Path(partial, name).replace(prefix.parent / name)
+        if not is_saved:
+            save_tokenizer(tokenizer, prefix.parent)
+        for file in (index, data):  # the data last, since it would pass as bare tokens
+            file.replace(prefix.parent / file.name)
     return f"{prefix}.bin has {tokens:,} tokens in {documents:,} document{'s' if documents > 1 else ''}"
 
 
@@ -220,16 +377,13 @@ def main() -> int:
     parser.add_argument("inputs", nargs="+", type=Path, metavar="FILE")
     parser.add_argument("--tokenizer", required=True, help="a model's folder, a tokenizer.json or a name on the Hub")
     parser.add_argument("--output", required=True, metavar="PREFIX", help="writes PREFIX.bin and PREFIX.idx")
-    parser.add_argument("--json-key", default="text", help="the field of a .jsonl line (default: %(default)s)")
+    parser.add_argument("--json-key", default="text", help="a record's field or column (default: %(default)s)")
     parser.add_argument("--encoding", default="utf-8-sig", help="of the inputs (default: UTF-8)")
     eos = parser.add_mutually_exclusive_group()
     eos.add_argument("--eos", metavar="TOKEN", help="follows each document (default: the tokenizer's end-of-text)")
     eos.add_argument("--no-eos", action="store_true", help="put nothing after a document")
     try:
         print(run(parser.parse_args()))
-    except ImportError as error:
-        print(f'error: {error}; run: pip install "tokenizers<1"', file=sys.stderr)
-        return 2
     except (InputError, OSError, LookupError) as error:  # the last is for an unknown encoding
         print(f"error: {error}", file=sys.stderr)
         return 2

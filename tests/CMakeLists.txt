@@ -40,7 +40,7 @@ foreach(module ${modules})
   vit_test(cli_${name} COMMAND Python3::Interpreter -m unittest test_${name})
 endforeach()
 # unittest exits with 0 when it skips, which ctest would report as a pass.
-set_tests_properties(cli_hosts PROPERTIES SKIP_REGULAR_EXPRESSION "(OK|NO TESTS RAN) \\(skipped=")
+set_tests_properties(cli_hosts cli_tokenizing PROPERTIES SKIP_REGULAR_EXPRESSION "(OK|NO TESTS RAN) \\(skipped=")
 
 file(GLOB configs CONFIGURE_DEPENDS ${PROJECT_SOURCE_DIR}/configs/*.yaml)
 foreach(config ${configs})

@@ -30,6 +30,7 @@ class Installing(Case):
             for pattern in patterns:
                 found, wanted = ({p.relative_to(top) for p in top.glob(pattern)} for top in (prefix / folder, ROOT))
                 self.assertTrue(wanted and found == wanted, pattern)
+        self.assertTrue(os.access(prefix / "bin/tokenize_text.py", os.X_OK))
         self.assertEqual(self.shell(prefix / "bin/vit_train", "keys"), self.vit_train("keys").stdout)
 
     def test_an_installed_batch_script_trains_from_any_folder(self):

@@ -1,17 +1,12 @@
-"""Token files and text, as a language model's runs read them, and the script that makes token files."""
+"""Token files and text, as a language model's runs read them."""
 
-import gzip
-import importlib.util
 import json
 import math
 import os
 import random
 import struct
-import subprocess
-import sys
-import unittest
 
-from harness import ROOT, Case, read_metrics
+from harness import Case, read_metrics
 
 MODEL = [
     "model={type: gpt2, hidden_size: 16, num_attention_heads: 2, num_hidden_layers: 2, intermediate_size: 24}",
@@ -37,10 +32,6 @@ def index_of(lengths, offsets):
     count = len(lengths)
     arrays = struct.pack(f"<{count}i{2 * count + 1}q", *lengths, *offsets, *range(count + 1))
     return b"MMIDIDX\0\0" + struct.pack("<QBQQ", 1, 8, count, count + 1) + arrays
-
-
-def needs(module):
-    return unittest.skipUnless(importlib.util.find_spec(module), f"needs the Python package {module}")
 
 
 class TokenCase(Case):
@@ -129,79 +120,3 @@ class Training(TokenCase):
         self.learn("again", "model.init_from=bytes")
         self.write("bytes/model/tokenizer.json", json.dumps({"model": {"vocab": {"To": 0}}}))
         self.assertIn("has a tokenizer of its own", self.learn("other", "model.init_from=bytes", status=2).stderr)
-
-    @needs("transformers")
-    def test_the_exported_tokenizer_gives_bytes(self):
-        from transformers import AutoTokenizer
-
-        text = "".join(map(chr, range(0x800))) + " don 't , 语言 🙂\r\n"
-        self.write("data/a.txt", "Text: " + text)
-        self.learn("run")
-        tokenizer = AutoTokenizer.from_pretrained(self.folder / "run/model")
-        self.assertEqual(tokenizer.encode(text), list(text.encode()))
-        self.assertEqual(tokenizer.decode(list(text.encode())), text)
-
-
-@needs("tokenizers")
-class Tokenizing(TokenCase):
-    def setUp(self):
-        super().setUp()
-        self.save_tokenizer(0)
-
-    def save_tokenizer(self, unused):
-        """Its tokens are <s>, </s>, ?, to and be, after this many others. It puts <s> before a text."""
-        from tokenizers import Tokenizer, models, pre_tokenizers, processors
-
-        words = [*(f"unused{i}" for i in range(unused)), "<s>", "</s>", "?", "to", "be"]
-        tokenizer = Tokenizer(models.WordLevel({word: i for i, word in enumerate(words)}, "?"))
-        tokenizer.pre_tokenizer = pre_tokenizers.Whitespace()
-        tokenizer.post_processor = processors.TemplateProcessing("<s> $A", special_tokens=[("<s>", unused)])
-        tokenizer.enable_truncation(4)
-        self.write("words/tokenizer.json", tokenizer.to_str())
-        self.write("words/tokenizer_config.json", json.dumps({"eos_token": {"content": "</s>"}}))
-
-    def tokenize(self, *words, status=0):
-        script = [sys.executable, ROOT / "scripts/tokenize_text.py", "--tokenizer", "words", "--output", "data/a"]
-        done = subprocess.run([*script, *words], cwd=self.folder, capture_output=True, text=True, check=False)
-        self.assertEqual(done.returncode, status, done.stderr)
-        return done.stdout + done.stderr
-
-    def test_documents_become_megatrons_files(self):
-        self.write("a.jsonl", '\ufeff{"text": "to be"}\r\n\r\n{"text": ""}\n{"id": 1, "text": "be"}')
-        self.write("b.txt.gz", gzip.compress(b"to be or\nto"))
-        self.assertEqual(self.tokenize("a.jsonl", "b.txt.gz"), "data/a.bin has 13 tokens in 3 documents\n")
-        self.assertEqual((self.folder / "data/a.bin").read_bytes(), bare([0, 3, 4, 1, 0, 4, 1, 0, 3, 4, 2, 3, 1]))
-        self.assertEqual((self.folder / "data/a.idx").read_bytes(), index_of([4, 3, 6], [0, 8, 14]))
-
-    def test_a_long_text_with_wide_tokens_trains_and_its_tokenizer_is_exported(self):
-        self.save_tokenizer(65532)
-        self.write("a.txt", "to be " * 30_000)
-        self.assertIn("in 1 document\n", self.tokenize("a.txt", "--no-eos"))
-        expected = struct.pack("<60001i", 65532, *[65535, 65536] * 30_000)
-        self.assertTrue((self.folder / "data/a.bin").read_bytes() == expected)
-        self.learn("run", "data.val_fraction=0.001")
-        self.assertEqual(json.loads((self.folder / "run/model/config.json").read_text())["vocab_size"], 65537)
-        for path in (self.folder / "words").iterdir():
-            self.assertEqual((self.folder / "run/model" / path.name).read_bytes(), path.read_bytes())
-
-    def test_refusals_leave_the_earlier_files(self):
-        self.write("a.txt", "to be")
-        self.tokenize("a.txt")
-        before = {path: path.read_bytes() for path in (self.folder / "data").iterdir()}
-        for name, content, words, message in [
-            ("b.jsonl", '{"text": "to"}\n{"text": ', [], "b.jsonl:2: this is not one line of JSON"),
-            ("b.jsonl", '{"text": "\\ud83d"}', [], "b.jsonl:1: this is not one line of JSON"),
-            ("b.jsonl", '{"content": "to"}', [], 'b.jsonl:1: this is not an object with a string in "text"'),
-            ("b.txt", "to be".encode("utf-16"), [], "so name its --encoding"),
-            ("b.txt", "to be".encode("utf-16-le"), [], "so name its --encoding"),
-            ("b.txt.gz", gzip.compress(b"to be")[:-9], [], "b.txt.gz: Compressed file ended"),
-            ("b.txt", "", [], "b.txt: there is no text"),
-            ("b.csv", "to", [], "b.csv: an input's name ends in .txt or .jsonl"),
-            ("b.txt", "to", ["--eos", "END"], "the tokenizer has no token END"),
-            ("b.txt", "to", ["--output", "data"], "--output is a folder"),
-        ]:
-            self.write(name, content)
-            self.assertIn(message, self.tokenize(name, *words, status=2))
-        self.save_tokenizer(1)
-        self.assertIn("data/tokenizer.json: this is another tokenizer", self.tokenize("a.txt", status=2))
-        self.assertEqual({path: path.read_bytes() for path in (self.folder / "data").iterdir()}, before)
