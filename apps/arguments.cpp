@@ -32,8 +32,8 @@ constexpr const char* kExamples = R"(Examples:
 
 docs/config.md lists the config keys.
 Exit status: 0 done; 2 bad arguments, config or data; 1 a failure while running;
-3 saved and stopped on a signal. Stop mpirun with kill -USR1: Ctrl-C may kill its
-ranks before they have saved. The same command continues from the last checkpoint.)";
+3 saved and stopped on a signal. Stop a large job with kill -USR1: after Ctrl-C,
+mpirun leaves one second to save. The same command continues from the last checkpoint.)";
 
 class CliOptions final : public Options {
  public:
@@ -112,7 +112,7 @@ std::string advice_on(const std::vector<std::string>& words) {
 }  // namespace
 
 Arguments parse_arguments(int argc, const char* const* argv) {
-  all_models();  // whose keys `keys` and the advice on a stray word know
+  all_models();  // which `model.type` may name
   Arguments arguments;
   CLI::App app(
       "Trains a ViT, DINOv2, GPT-2 or Llama with 1D, 2D, 2.5D or 3D tensor parallelism, on the ranks that mpirun "
@@ -143,7 +143,7 @@ Arguments parse_arguments(int argc, const char* const* argv) {
       std::ranges::find_if(commands, [&](const auto& one) { return app.got_subcommand(one->about().name); });
   const bool trains = named == commands.end() || named == commands.begin();
   arguments.command = std::move(trains ? commands.front() : *named);
-  for (const char* flag : {"--profile", "--overwrite"}) {
+  for (const char* flag : {"--profile", "--overwrite", "--change-lr"}) {
     if (!trains && app.count(flag) > 0) throw InputError(std::string(flag) + " is for training only");
   }
   const bool gives_config = arguments.config.file || !arguments.config.overrides.empty();

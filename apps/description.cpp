@@ -210,6 +210,8 @@ Json rank_json(const Job& job, const Place& place, const std::vector<Range>& blo
 void describe_as_table(const Job& job, std::optional<int> ranks_per_host, std::ostream& out) {
   const std::vector<Footprint> stages = dry_run_stages(job);
   out << summarise(job, stages, Detail::full) << '\n';
+  out << fmt::format("disk     {} for each checkpoint, of which {} kept\n", format_bytes(checkpoint_bytes(job)),
+                     counted(job.config.checkpoint.keep, "is", "are"));
   out << "\nThe first rank of each stage, which has its largest shards\n" << stage_table(job, stages).text();
   if (job.pipeline.stages > 1) out << schedule_text(job);
   if (ranks_per_host) out << hosts_text(job, *ranks_per_host);
@@ -220,7 +222,9 @@ void describe_as_table(const Job& job, std::optional<int> ranks_per_host, std::o
 // A rank at a time, because all of them together can be gigabytes.
 void describe_as_json(const Job& job, std::optional<int> ranks_per_host, std::ostream& out) {
   const Mesh& mesh = job.mesh;
-  Json head{{"tp_mode", mesh.mode().name}, {"parameter_count", count_parameters(job)}};
+  Json head{{"tp_mode", mesh.mode().name},
+            {"parameter_count", count_parameters(job)},
+            {"checkpoint_bytes", checkpoint_bytes(job)}};
   for (const auto& [name, axes] : named_groups(mesh)) {
     head["sizes"][name] = mesh.size(axes);
     if (ranks_per_host)

@@ -2,22 +2,32 @@
 #pragma once
 
 #include "apps/command.hpp"
-#include "lib/engine/job.hpp"
-#include "lib/models/load_config.hpp"
+#include "lib/models/trained_model.hpp"
 
 namespace vit {
 
-Config read_config(const ConfigArguments& arguments, const World& world);
+// What the user has given, and nothing else.
+Config read_given_config(const ConfigArguments& arguments, const World& world);
 
-// For a command that does not open the data, although the model's size may follow from it.
-Config read_sized_config(const ConfigArguments& arguments, const World& world);
+// Of a new run on these ranks.
+Config read_config(const Config& given, const World& world);
+
+// For a command that predicts a run on the planner's machine. It does not open the data, although the model's size may
+// follow from it.
+Config read_planned_config(const ConfigArguments& arguments, const World& world);
 
 // For a command that uses a trained model, which `folder` may name.
-Config read_trained_config(const ConfigArguments& arguments, const std::optional<std::string>& folder,
-                           const World& world, RunData use = RunData::used);
+TrainedModel read_trained_model(const ConfigArguments& arguments, const std::optional<std::string>& folder,
+                                const World& world);
 
-// It settles `tp_mode: auto`. The data is not opened.
+// It settles `tp_mode: auto`. The config does not change after that.
 Job agree_on_job(Config config, std::optional<int> ranks, const World& world, Use use = Use::training);
+
+// The same on these ranks, for a trained model.
+Job evaluation_job(const TrainedModel& trained, std::shared_ptr<const Data> data, const World& world);
+
+// The same for training, once the data is open. Without a request, it is that of a new run.
+Job training_job(const Config& config, const World& world, const std::optional<DataRequest>& request = {});
 
 // For the commands that have no Launch to do it.
 void print_warnings(const Config& config);

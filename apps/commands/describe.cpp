@@ -45,7 +45,7 @@ class DescribeCommand final : public Command {
   }
 
   int run(const ConfigArguments& arguments, const World& world) const override {
-    Job job = agree_on_job(read_sized_config(arguments, world), ranks_, world);
+    Job job = agree_on_job(read_planned_config(arguments, world), ranks_, world);
     answer(world, [&](std::ostream& out) {
       warn_of_memory(job);
       print_warnings(job.config);

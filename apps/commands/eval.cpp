@@ -10,15 +10,14 @@ namespace {
 
 class EvalCommand final : public Command {
  public:
-  About about() const override {
-    return {.name = "eval", .summary = "Score a trained model on the test set", .uses_ranks = true};
-  }
+  About about() const override { return {.name = "eval", .summary = "Score a trained model", .uses_ranks = true}; }
 
   void declare(Options& options) override { model_.declare(options); }
 
   int run(const ConfigArguments& arguments, const World& world) const override {
-    Job job = agree_on_job(read_trained_config(arguments, model_.folder, world), world.size(), world, Use::evaluation);
-    open_data(job, world);
+    TrainedModel trained = read_trained_model(arguments, model_.folder, world);
+    const std::shared_ptr<const Data> data = open_data_to_score(trained, world);
+    const Job job = evaluation_job(trained, data, world);
     Launch launch(job, world, world.connector());
     launch.check_data();
     launch.warn();
@@ -30,7 +29,7 @@ class EvalCommand final : public Command {
     World::guard([&] { totals = evaluate(job, world, launch.worker(), loader, *scorer); });
     require_finite_logits(totals, job.config);
 
-    const EvalRecord record(job.task(), totals, *scorer);
+    const EvalRecord record(job.task(), data->listing().scored, totals, *scorer);
     nlohmann::ordered_json json{{"model", job.config.model.init_from.value_or("")}};
     record.add_fields(json);
     scorer->add_fields(json);

@@ -19,30 +19,30 @@ class ExportCommand final : public Command {
   }
 
   void declare(Options& options) override {
-    options.path("--model", "FOLDER", folder_, "A checkpoint's or a run's folder; by default output.dir");
+    options.path("--model", "FOLDER", folder_, "A run's, a checkpoint's or a model's folder; by default output.dir");
     options.text("--output", output_, "The new folder");
   }
 
   int run(const ConfigArguments& arguments, const World& world) const override {
-    const Job job = agree_on_job(read_trained_config(arguments, folder_, world), world.size(), world, Use::evaluation);
-    const std::string source = job.config.model.init_from.value_or("");
+    const Job job = evaluation_job(read_trained_model(arguments, folder_, world), nullptr, world);
+    const std::string& source = job.source.folder;
     const fs::path output = (fs::path(output_) / "").parent_path();
     HubFiles files;
     Index step = 0;
     world.together([&] {
       if (world.rank() != 0) return;
-      if (!is_checkpoint(source))
-        throw InputError(source + ": this is an exported model already. A run's checkpoints are in its checkpoints/");
       if ((fs::exists(output) && (!fs::is_directory(output) || !fs::is_empty(output))) ||
           fs::exists(output.string() + ".partial"))
         throw InputError(
             fmt::format("--output is {0}, but that or {0}.partial exists already; name a new folder", output.string()));
-      files = job.model->hub_files(job.config);
-      step = read_manifest(source).progress.step;
+      files = job.model->hub_files(job.config, job.source, {.classes = job.source.classes});
+      step = is_checkpoint(source) ? read_manifest(source).progress.step : inspect_export(source).step;
     });
     Launch launch(job, world, world.connector());
     launch.warn();
-    World::guard([&] { export_model(output, files, step, job.parameters(), launch.worker().context(), world); });
+    World::guard([&] {
+      export_model(output, files, step, job.config.output, job.parameters(), launch.worker().context(), world);
+    });
     answer(world, escape_line(fmt::format("the model of step {} is in {}", step, output.string())) + "\n");
     return 0;
   }

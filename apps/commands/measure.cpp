@@ -12,7 +12,7 @@ class MeasureCommand final : public Command {
   }
 
   int run(const ConfigArguments& arguments, const World& world) const override {
-    answer(world, measure_machine(read_config(arguments, world), world));
+    answer(world, measure_machine(read_config(read_given_config(arguments, world), world), world));
     return 0;
   }
 };

@@ -23,7 +23,7 @@ class PlanCommand final : public Command {
   }
 
   int run(const ConfigArguments& arguments, const World& world) const override {
-    answer(world, [&, config = read_sized_config(arguments, world)](std::ostream& out) {
+    answer(world, [&, config = read_planned_config(arguments, world)](std::ostream& out) {
       print_warnings(config);
       const std::string text = plan_layouts(config, {ranks_, ranks_per_host_, train_samples_}, json_);
       out << (json_ ? text : escape_lines(text));

@@ -33,7 +33,7 @@ std::vector<std::string> list_files(const std::vector<std::string>& paths, Confi
         files.push_back(path);
         continue;
       }
-      const std::vector<std::string> images = read_folder_tree(path, config.data.folder_version, left_out).all_images();
+      const std::vector<std::string> images = read_folder_tree(path, left_out).all_images();
       if (images.empty()) throw InputError(path + ": there is no image in this folder");
       for (const std::string& image : images) files.push_back(fs::path(path) / image);
     }
@@ -69,12 +69,13 @@ class PredictCommand final : public Command {
   }
 
   int run(const ConfigArguments& arguments, const World& world) const override {
-    Config config = read_trained_config(arguments, model_.folder, world, RunData::unused);
+    TrainedModel trained = read_trained_model(arguments, model_.folder, world);
+    Config& config = trained.config;
     if (&model_of(config).task() != &image_classification())
       throw InputError(config.quote("model.type") +
                        ", but predict labels images; transformers generates text from the model's folder");
     const std::string model = config.model.init_from.value_or("");
-    std::vector<std::string> names = all_label_names(config);
+    std::vector<std::string> names = all_label_names(trained.model.classes, config);
     world.together([&] {
       if (world.rank() != 0) return;
       require_writable("--csv", csv_, ".csv");
@@ -87,12 +88,11 @@ class PredictCommand final : public Command {
     const bool may_skip = std::exchange(config.data.skip_broken_images, false);  // no other image may stand in for one
     config.embeddings = embeddings_.has_value();
     config.train.batch_size = std::min(config.train.batch_size, std::ssize(files));
-    Job job = agree_on_job(config, world.size(), world, Use::evaluation);
-    job.data = image_data(unlabelled_images(files, job.config, world));
+    const Job job = evaluation_job(trained, image_data(unlabelled_images(files, config, world)), world);
     Launch launch(job, world, world.connector());
     launch.warn();
 
-    Predictions predictions(files, names, top_.value_or(5), config.sigmoid_scores, model_.json);
+    Predictions predictions(files, names, top_.value_or(5), has_sigmoid_scores(config), model_.json);
     Loader loader = launch.loader(Use::evaluation);
     World::guard([&] { require_finite_logits(evaluate(job, world, launch.worker(), loader, predictions), config); });
     answer(world, [&](std::ostream& out) {

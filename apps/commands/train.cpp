@@ -1,8 +1,8 @@
 #include <csignal>
 
 #include "apps/jobs.hpp"
-#include "lib/engine/resume.hpp"
 #include "lib/engine/train.hpp"
+#include "lib/models/migration.hpp"
 #include "lib/platform/launcher.hpp"
 #include "lib/platform/signals.hpp"
 
@@ -21,24 +21,34 @@ class TrainCommand final : public Command {
   void declare(Options& options) override {
     options.flag("--profile", profile_, "Show where a training step's time goes, and write a trace for Perfetto");
     options.flag("--overwrite", overwrite_, "Remove the run that output.dir holds, and start a new one");
+    options.flag("--change-lr", changes_lr_, "Let a resumed run take another optimizer.lr or schedule");
   }
 
   int run(const ConfigArguments& arguments, const World& world) const override {
     std::signal(SIGPIPE, SIG_IGN);  // a run outlives the reader of its output
-    Config config = read_config(arguments, world);
-    config.profile = profile_;
+    Config given = read_given_config(arguments, world);
+    given.profile = profile_;
+    if (given.checkpoint.keep == 0) release_stop_signals();
     // A requeued job has the same arguments, and must not remove its own work.
     const bool overwrites = overwrite_ && !is_requeued();
-    if (!overwrites) follow_earlier_run(config, world);
-    if (config.checkpoint.keep == 0) release_stop_signals();
-    Job job = agree_on_job(config, world.size(), world);
-    open_data(job, world);
-    return train(job, world, overwrites) == Outcome::stopped ? 3 : 0;
+    const std::optional<StoredRun> run = overwrites ? std::nullopt : find_run(given, world);
+    const Outcome outcome =
+        run ? continue_run(given, *run, world)
+            : train(training_job(read_config(given, world), world), std::nullopt, world, overwrites);
+    return outcome == Outcome::stopped ? 3 : 0;
   }
 
  private:
+  Outcome continue_run(const Config& given, const StoredRun& run, const World& world) const {
+    const DataRequest request{Use::training, {run.folder, run.record.classes}, true, run.record.skipped};
+    const Job job = training_job(continue_config(given, run.record, changes_lr_, world), world, request);
+    require_data_of_older_run(run, job, world);
+    return train(job, run.record, world, false);
+  }
+
   bool profile_ = false;
   bool overwrite_ = false;
+  bool changes_lr_ = false;
 };
 
 }  // namespace

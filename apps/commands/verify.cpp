@@ -13,9 +13,7 @@ class VerifyCommand final : public Command {
   }
 
   int run(const ConfigArguments& arguments, const World& world) const override {
-    Job job = agree_on_job(read_config(arguments, world), world.size(), world);
-    open_data(job, world);
-    verify(job, world, world.connector());
+    verify(training_job(read_config(read_given_config(arguments, world), world), world), world, world.connector());
     return 0;
   }
 };

@@ -20,6 +20,7 @@ struct Gpu {
   std::string name;
   std::array<Index, 2> identity{};  // its UUID, which is the same in every process
   Index free_bytes = 0;
+  bool has_bf16 = false;  // from sm_80 on
 };
 
 // Makes visible GPU number `place`, wrapping around, this thread's. Throws std::runtime_error with the cause if there

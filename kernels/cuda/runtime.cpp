@@ -73,6 +73,7 @@ vit::Gpu vit::select_gpu(int place) {
   cuda::check(cudaSetDevice(gpu.ordinal), "use the GPU");
   const cudaDeviceProp properties = cuda::properties();
   gpu.name = properties.name;
+  gpu.has_bf16 = properties.major >= 8;
   std::memcpy(gpu.identity.data(), &properties.uuid, sizeof gpu.identity);
   if (const cudaError_t loaded = cuda::load_a_kernel(); loaded != cudaSuccess) {
     throw std::runtime_error(fmt::format("this build cannot run on the {}, which is sm_{}{}: {}", gpu.name,

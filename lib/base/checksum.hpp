@@ -2,6 +2,7 @@
 
 #include <cstdint>
 #include <span>
+#include <string>
 #include <string_view>
 
 namespace vit {
@@ -12,5 +13,9 @@ using Checksum = std::uint64_t;
 Checksum checksum(std::span<const std::byte> bytes);
 
 inline Checksum checksum(std::string_view text) { return checksum(std::as_bytes(std::span(text))); }
+
+// As 16 digits. Any other text throws std::invalid_argument.
+std::string to_hex(Checksum value);
+Checksum from_hex(const std::string& text);
 
 }  // namespace vit

@@ -8,6 +8,7 @@
 
 #include <array>
 #include <cerrno>
+#include <cstdio>
 #include <filesystem>
 #include <fstream>
 #include <system_error>
@@ -30,8 +31,8 @@ std::string failure(const std::string& path, const char* action) {
 
 FileStamp to_stamp(const struct stat& status) {
   using namespace std::chrono;
-  return {status.st_size,
-          system_clock::time_point(seconds(status.st_mtim.tv_sec) + nanoseconds(status.st_mtim.tv_nsec))};
+  const auto time = [](timespec at) { return system_clock::time_point(seconds(at.tv_sec) + nanoseconds(at.tv_nsec)); };
+  return {status.st_size, time(status.st_mtim), time(status.st_ctim)};
 }
 
 }  // namespace
@@ -52,9 +53,16 @@ File File::open(const std::string& path) {
 }
 
 File File::create(const std::string& path) {
+  std::optional<File> file = create_unless_there(path);
+  if (!file) throw std::runtime_error(failure(path, "create"));
+  return std::move(*file);
+}
+
+std::optional<File> File::create_unless_there(const std::string& path) {
   const int descriptor = ::open(path.c_str(), O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, 0666);
+  if (descriptor < 0 && errno == EEXIST) return std::nullopt;
   if (descriptor < 0) throw std::runtime_error(failure(path, "create"));
-  return {path, descriptor};
+  return File(path, descriptor);
 }
 
 File File::create_in_memory() {
@@ -145,12 +153,34 @@ void write_durably(const std::string& path, std::string_view text) {
   file.sync();
 }
 
+void write_files(const std::string& folder, const std::map<std::string, std::string>& texts) {
+  for (const auto& [name, text] : texts) {
+    const std::filesystem::path path = std::filesystem::path(folder) / name;
+    std::filesystem::create_directories(path.parent_path());
+    write_durably(path, text);
+    if (name.find('/') != std::string::npos) sync_folder(path.parent_path());
+  }
+}
+
 void replace_text(const std::string& path, std::string_view text) {
   const std::string partial = path + ".partial";
   std::filesystem::remove(partial);
   write_durably(partial, text);
   std::filesystem::rename(partial, path);
   sync_folder(std::filesystem::absolute(path).parent_path());
+}
+
+void swap_folders(const std::string& from, const std::string& to, const std::string& aside) {
+  namespace fs = std::filesystem;
+  if (!fs::exists(to)) {
+    fs::rename(from, to);
+  } else if (renameat2(AT_FDCWD, from.c_str(), AT_FDCWD, to.c_str(), RENAME_EXCHANGE) != 0) {
+    fs::remove_all(aside);
+    fs::rename(to, aside);
+    fs::rename(from, to);
+    fs::rename(aside, from);
+  }
+  sync_folder(fs::absolute(to).parent_path());
 }
 
 void reserve_standard_streams() {

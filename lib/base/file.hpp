@@ -3,6 +3,7 @@
 #pragma once
 
 #include <chrono>
+#include <map>
 #include <optional>
 #include <string>
 #include <string_view>
@@ -15,8 +16,9 @@ namespace vit {
 struct FileStamp {
   Index size = 0;
   std::chrono::system_clock::time_point modified;
+  std::chrono::system_clock::time_point touched;  // in any way, as by a copy that keeps `modified`
 
-  bool operator==(const FileStamp&) const = default;
+  bool operator==(const FileStamp& other) const { return size == other.size && modified == other.modified; }
 };
 
 std::optional<FileStamp> stamp_of(const std::string& path);  // nothing if the file cannot be reached
@@ -25,6 +27,7 @@ class File {
  public:
   static File open(const std::string& path);
   static File create(const std::string& path);  // fails if it exists
+  static std::optional<File> create_unless_there(const std::string& path);
   static File extend(const std::string& path);  // an existing one, to read and to append to
   static File extend_or_create(const std::string& path);
   // It has no name in any folder, so it goes with the last process that has it open.
@@ -66,8 +69,15 @@ void sync_folder(const std::string& path);
 
 void write_durably(const std::string& path, std::string_view text);  // fails if it exists
 
+// Likewise, by their names in `folder`, which may have folders in them.
+void write_files(const std::string& folder, const std::map<std::string, std::string>& texts);
+
 // Durably and in one step, so that a reader sees the old text or the new.
 void replace_text(const std::string& path, std::string_view text);
+
+// Puts the folder `from` in the place of `to`, which is then at `from` if it existed. That is one move, unless the file
+// system cannot swap two names: `to` then waits at `aside` for a moment.
+void swap_folders(const std::string& from, const std::string& to, const std::string& aside);
 
 // So that a file that is opened later cannot take the place of a closed stdin, stdout or stderr.
 void reserve_standard_streams();

@@ -43,9 +43,13 @@ bool is_checkpoint(const std::string& folder) {
 Manifest read_manifest(const std::string& checkpoint) {
   const std::string file = checkpoint + "/" + kManifestFile;
   Manifest manifest = parse_manifest(read_text(file, kLargestText), file);
-  const std::string config = checkpoint + "/" + kConfigFile;
-  if (checksum(read_text(config, kLargestText)) != manifest.config)
-    throw InputError(config + ": the file does not match the manifest's checksum");
+  std::map<std::string, Checksum> texts = manifest.files;
+  texts[kConfigFile] = manifest.config;
+  for (const auto& [name, sum] : texts) {
+    const std::string path = fs::path(checkpoint) / name;
+    if (checksum(read_text(path, kLargestText)) != sum)
+      throw InputError(path + ": the file does not match the manifest's checksum");
+  }
   return manifest;
 }
 
@@ -92,7 +96,7 @@ void CheckpointDirectory::commit(const Manifest& manifest, const std::map<std::s
   const std::string partial = partial_path(manifest.progress.step);
   for (Index part = 0; part < std::ssize(manifest.parts); ++part)
     const PartReader seen(part_path(partial, part), manifest.parts[part]);
-  for (const auto& [name, text] : texts) write_durably(fs::path(partial) / name, text);
+  write_files(partial, texts);
   write_durably(partial + "/" + kManifestFile, format_manifest(manifest));
   sync_folder(partial);
   fs::rename(partial, path(manifest.progress.step));

@@ -10,7 +10,7 @@ namespace vit {
 
 bool is_checkpoint(const std::string& folder);
 
-// Throws InputError if the checkpoint's manifest or its config is damaged.
+// Throws InputError if the checkpoint's manifest, or a text file that it lists, is damaged.
 Manifest read_manifest(const std::string& checkpoint);
 
 // The folder `checkpoints`. A checkpoint is written under another name and then renamed, and it is renamed again before

@@ -1,7 +1,10 @@
 #include "lib/checkpoint/export.hpp"
 
+#include <fmt/format.h>
+
 #include <filesystem>
 #include <nlohmann/json.hpp>
+#include <numeric>
 
 #include "lib/base/error.hpp"
 #include "lib/base/json.hpp"
@@ -14,20 +17,66 @@ namespace {
 namespace fs = std::filesystem;
 
 constexpr const char* kStepKey = "vit_train_step";
+constexpr const char* kIndexFile = "model.safetensors.index.json";
+constexpr const char* kAside = ".replaced";
 constexpr Index kLargestJson = Index{256} << 20U;
 
-// In the order in which they are replaced.
-std::vector<const char*> known_files() {
-  std::vector<const char*> names{kWeightsFile, kPreprocessorFile, kGenerationFile};
-  names.insert(names.end(), kTokenizerFiles.begin(), kTokenizerFiles.end());
-  names.insert(names.end(), {kModelFile, kScoreFile});
-  return names;
-}
-
-std::string with_step(const std::string& text, Index step) {
+std::string with_step(const std::string& text, Index step, DType dtype) {
   auto json = nlohmann::ordered_json::parse(text);
+  if (dtype == DType::bf16) json["dtype"] = json["torch_dtype"] = "bfloat16";  // as transformers 5 and 4 call it
   json[kStepKey] = step;
   return json.dump(2) + "\n";
+}
+
+// One file, or several with an index, named as transformers names them.
+class WeightFiles {
+ public:
+  WeightFiles(const fs::path& folder, const std::map<std::string, Shape>& tensors, const OutputConfig& output) {
+    std::vector<std::map<std::string, Shape>> shards(1);
+    Index total = 0;
+    for (Index filled = 0; const auto& [name, shape] : tensors) {
+      const Index bytes = std::accumulate(shape.begin(), shape.end(), size_of(output.dtype), std::multiplies<>());
+      if (filled > 0 && filled + bytes > output.max_shard_bytes) {
+        shards.emplace_back();
+        filled = 0;
+      }
+      shards.back()[name] = shape;
+      homes_[name] = shards.size() - 1;
+      filled += bytes;
+      total += bytes;
+    }
+    nlohmann::json index{{"metadata", {{"total_size", total}}}};
+    for (const auto& shard : shards) {
+      const std::string file = shards.size() == 1
+                                   ? kWeightsFile
+                                   : fmt::format("model-{:05}-of-{:05}.safetensors", files_.size() + 1, shards.size());
+      files_.emplace_back(folder / file, shard, output.dtype);
+      for (const auto& [name, shape] : shard) index["weight_map"][name] = file;
+    }
+    if (shards.size() > 1) write_durably(folder / kIndexFile, index.dump(2) + "\n");
+  }
+
+  void write(const std::string& name, Index first, std::span<const float> values) {
+    files_[homes_.at(name)].write(name, first, values);
+  }
+
+  void sync() {
+    for (SafetensorsWriter& file : files_) file.sync();
+  }
+
+ private:
+  std::vector<SafetensorsWriter> files_;
+  std::map<std::string, std::size_t> homes_;
+};
+
+// What users have put beside the model, such as its card.
+void keep_other_files(const fs::path& from, const fs::path& to) {
+  if (!fs::exists(from)) return;
+  for (const fs::directory_entry& entry : fs::directory_iterator(from)) {
+    const fs::path name = entry.path().filename();
+    if (!is_of_a_model(name) && !fs::exists(to / name))
+      fs::copy(entry, to / name, fs::copy_options::recursive | fs::copy_options::copy_symlinks);
+  }
 }
 
 // Calls visit(spec, its position among its stage's parameters, place) for one copy of every shard of the model.
@@ -45,8 +94,14 @@ void for_each_shard(const StageParameters& stages, const Mesh& mesh, const Visit
 
 }  // namespace
 
-void export_model(const std::string& folder, const HubFiles& files, Index step, const StageParameters& stages,
-                  Context& context, const World& world) {
+bool is_of_a_model(const std::string& name) {
+  const std::array others{kModelFile, kPreprocessorFile, kGenerationFile, kScoreFile, "additional_chat_templates"};
+  const bool has_weights = name.starts_with("model") && (name.ends_with(".safetensors") || name == kIndexFile);
+  return has_weights || std::ranges::count(kTokenizerFiles, name) > 0 || std::ranges::count(others, name) > 0;
+}
+
+void export_model(const std::string& folder, const HubFiles& files, Index step, const OutputConfig& output,
+                  const StageParameters& stages, Context& context, const World& world) {
   const Mesh& mesh = context.place.mesh();
   const auto own_shard = [&](std::size_t i) {
     const Parameter& parameter = context.parameters.all()[i];
@@ -59,10 +114,11 @@ void export_model(const std::string& folder, const HubFiles& files, Index step, 
     });
   }
 
-  const fs::path partial = folder + ".partial";
+  const std::string target = fs::is_symlink(folder) ? fs::weakly_canonical(folder).string() : folder;
+  const fs::path partial = target + ".partial";
   fs::remove_all(partial);
   fs::create_directories(partial);
-  SafetensorsWriter file(partial / kWeightsFile, hub_tensors(stages));
+  WeightFiles file(partial, hub_tensors(stages), output);
   for_each_shard(stages, mesh, [&](const ParameterSpec& spec, std::size_t i, const Place& place) {
     const Range rows = place.shard(spec.rows);
     const Range cols = place.shard(spec.cols);
@@ -76,41 +132,43 @@ void export_model(const std::string& folder, const HubFiles& files, Index step, 
     }
   });
   file.sync();
-  for (const auto& [name, text] : files)
-    write_durably(partial / name, name == kModelFile ? with_step(text, step) : text);
-  if (fs::exists(folder)) {
-    // The other files differ only in the step and the score, so the first rename replaces the model.
-    for (const char* name : known_files()) {
-      if (!fs::exists(partial / name)) continue;
-      fs::rename(partial / name, fs::path(folder) / name);
-      sync_folder(folder);
-    }
-    fs::remove(partial);
-  } else {
-    sync_folder(partial);
-    fs::rename(partial, folder);
-  }
-  sync_folder(fs::absolute(folder).parent_path());
+  HubFiles texts = files;
+  texts[kModelFile] = with_step(files.at(kModelFile), step, output.dtype);
+  write_files(partial, texts);
+  keep_other_files(target, partial);
+  sync_folder(partial);
+  swap_folders(partial, target, target + kAside);
+  std::error_code ignored;  // on NFS, a file that someone is reading stays; the next export removes it
+  fs::remove_all(partial, ignored);
 }
 
-Index exported_step(const std::string& folder, const HubFiles& files) try {
+void finish_export(const std::string& folder) {
+  if (!fs::exists(folder + kAside)) return;
+  if (!fs::exists(folder)) fs::rename(folder + ".partial", folder);
+  fs::remove_all(folder + kAside);
+}
+
+Exported inspect_export(const std::string& folder, const HubFiles& files) try {
   const auto read = [&](const std::string& name) { return read_text(fs::path(folder) / name, kLargestJson); };
   const nlohmann::json json = parse_json_object(read(kModelFile), kModelFile);
-  if (!json.contains(kStepKey) || !json[kStepKey].is_number_integer()) return 0;
+  if (!json.contains(kStepKey) || !json[kStepKey].is_number_integer()) return {};
   for (const auto& [name, text] : files) {
     const std::string found = read(name);
-    if (name.ends_with(".json") ? !nlohmann::json::accept(found) : found.size() < text.size()) return 0;
+    if (name.ends_with(".json") ? !nlohmann::json::accept(found) : found.size() < text.size()) return {};
   }
-  const SafetensorsReader weights(fs::path(folder) / kWeightsFile);
-  return json[kStepKey].get<Index>();
+  const SafetensorsFolder weights(folder);
+  return {json[kStepKey].get<Index>(), json.contains("dtype")};
 } catch (const IoError&) {
   throw;
 } catch (const InputError&) {
-  return 0;
+  return {};
 }
 
 void remove_model(const std::string& folder) {
-  for (const char* name : known_files()) fs::remove(fs::path(folder) / name);
+  if (!fs::exists(folder)) return;
+  for (const fs::path& path : std::vector<fs::path>(fs::directory_iterator(folder), {})) {
+    if (is_of_a_model(path.filename())) fs::remove_all(path);
+  }
   std::error_code not_empty;
   fs::remove(folder, not_empty);
 }

@@ -5,6 +5,7 @@
 #include <map>
 
 #include "lib/comm/world.hpp"
+#include "lib/config/config.hpp"
 #include "lib/parallel/context.hpp"
 
 namespace vit {
@@ -12,14 +13,23 @@ namespace vit {
 using HubFiles = std::map<std::string, std::string>;  // each file's name and text
 
 // All ranks call this. Rank 0 writes the shards as they arrive, one at a time, so no other needs to reach the folder.
-// The model appears whole or not at all, and replaces that of an earlier step in the same way. `files` has config.json,
-// which gets the step added to it, and may have any of the files that `remove_model` knows.
-void export_model(const std::string& folder, const HubFiles& files, Index step, const StageParameters& stages,
-                  Context& context, const World& world);
+// The folder is replaced in one move, and keeps the files that are not a model's. `files` has config.json, which gets
+// the step added to it.
+void export_model(const std::string& folder, const HubFiles& files, Index step, const OutputConfig& output,
+                  const StageParameters& stages, Context& context, const World& world);
 
-// The step that export_model was given, or 0 if the folder has no such model, or one in which the weights or one of
-// `files` is missing or cut short. Throws IoError if it cannot tell.
-Index exported_step(const std::string& folder, const HubFiles& files);
+// Completes a replacement that was cut short, on a file system that cannot swap two folders.
+void finish_export(const std::string& folder);
+
+struct Exported {
+  Index step = 0;           // that export_model was given, or 0 if the folder has no such model, or a damaged one
+  bool is_rounded = false;  // to 16 bits
+};
+
+// A model is damaged if its weights or one of `files` is missing or cut short. Throws IoError if it cannot tell.
+Exported inspect_export(const std::string& folder, const HubFiles& files = {});
+
+bool is_of_a_model(const std::string& name);  // whether export_model may write a file or a folder of this name
 
 // Removes the files that export_model may write, and the folder if nothing else is in it.
 void remove_model(const std::string& folder);

@@ -3,7 +3,6 @@
 #include <fmt/format.h>
 
 #include <array>
-#include <charconv>
 #include <nlohmann/json.hpp>
 
 namespace vit {
@@ -18,19 +17,11 @@ constexpr Index kMostSide = Index{1} << 28U;
 constexpr Index kMostValues = Index{1} << 56U;
 constexpr std::size_t kMostSlots = 16;
 
-std::string to_hex(Checksum value) { return fmt::format("{:016x}", value); }
-
 void require(bool holds, const std::string& problem) {
   if (!holds) throw std::invalid_argument(problem);
 }
 
-Checksum read_hex(const Json& json) {
-  const auto text = json.get<std::string>();
-  Checksum value = 0;
-  std::from_chars(text.data(), text.data() + text.size(), value, 16);
-  require(to_hex(value) == text, "a checksum is not 16 hexadecimal digits");
-  return value;
-}
+Checksum read_hex(const Json& json) { return from_hex(json.get<std::string>()); }
 
 Index read_whole(const Json& json, Index least, Index most) {
   const Index value = json.is_number_unsigned() ? json.get<Index>() : -1;
@@ -68,8 +59,10 @@ Manifest read_members(const Json& json) {
   manifest.progress = {read_whole(json.at("step"), 1, std::numeric_limits<std::uint32_t>::max()),
                        static_cast<float>(loss_scale), read_whole(json.at("calm_steps"), 0, kMostValues)};
   manifest.config = read_hex(json.at("config"));
-  manifest.data = read_hex(json.at("data"));
-  if (json.contains("targets")) manifest.targets = read_hex(json["targets"]);
+  for (const auto& [name, sum] : json.value("files", Json::object_t{})) {
+    require(!name.starts_with('/') && name.find("../") == std::string::npos, "a file lies outside the checkpoint");
+    manifest.files[name] = read_hex(sum);
+  }
   manifest.slots = json.at("slots").get<std::vector<std::string>>();
   require(manifest.slots.size() <= kMostSlots, "it has too many slots");
   for (const Json& part : read_list(json.at("parts")))
@@ -86,16 +79,16 @@ std::string seal_manifest(std::string_view rest) {
 }
 
 std::string format_manifest(const Manifest& manifest) {
-  Json json{{"format_version", 1},
+  Json json{{"format_version", kFormatVersion},
             {"step", manifest.progress.step},
             {"loss_scale", manifest.progress.loss_scale},
             {"calm_steps", manifest.progress.calm_steps},
             {"config", to_hex(manifest.config)},
-            {"data", to_hex(manifest.data)},
+            {"files", Json::object()},
             {"slots", manifest.slots},
             {"parts", Json::array()},
             {"parameters", Json::object()}};
-  if (manifest.targets) json["targets"] = to_hex(*manifest.targets);
+  for (const auto& [name, sum] : manifest.files) json["files"][name] = to_hex(sum);
   for (const auto& [values, sum] : manifest.parts)
     json["parts"].push_back({{"values", values}, {"checksum", to_hex(sum)}});
   for (const auto& [name, entry] : manifest.parameters) {
@@ -103,9 +96,7 @@ std::string format_manifest(const Manifest& manifest) {
     for (const auto& [rows, cols, part, offset] : entry.pieces)
       pieces.push_back({rows.begin, rows.end, cols.begin, cols.end, part, offset});
     json["parameters"][name] = {{"shape", {entry.rows, entry.cols}}, {"pieces", std::move(pieces)}};
-    if (entry.slots == manifest.slots) continue;
-    json["parameters"][name]["slots"] = entry.slots;
-    json["format_version"] = 2;
+    if (entry.slots != manifest.slots) json["parameters"][name]["slots"] = entry.slots;
   }
   return seal_manifest(json.dump().substr(1) + "\n");
 }

@@ -2,7 +2,6 @@
 #pragma once
 
 #include <map>
-#include <optional>
 #include <string>
 #include <vector>
 
@@ -12,7 +11,7 @@
 
 namespace vit {
 
-inline constexpr Index kFormatVersion = 2;  // the newest; a checkpoint that fits format 1 is written as that
+inline constexpr Index kFormatVersion = 3;
 inline constexpr const char* kManifestFile = "manifest.json";
 
 // All of a run's state that is not a tensor. A step's batch and random draws follow from its number.
@@ -48,8 +47,7 @@ struct Manifest {
 
   Progress progress;
   Checksum config = 0;
-  Checksum data = 0;
-  std::optional<Checksum> targets;  // of the data without its inputs
+  std::map<std::string, Checksum> files;  // of the run's record and the model's text files, by name
   std::vector<std::string> slots;
   std::vector<Part> parts;
   std::map<std::string, Entry> parameters;

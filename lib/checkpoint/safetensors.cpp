@@ -33,7 +33,13 @@ Index width_of(const std::string& dtype) {
 
 float from_bf16(std::uint32_t bits) { return std::bit_cast<float>(bits << 16U); }
 
-// The matmul moves the exponent to f32's bias, and is right for subnormal numbers too.
+// To the nearest, and from halfway to the even one.
+std::uint16_t to_bf16(float value) {
+  const auto bits = std::bit_cast<std::uint32_t>(value);
+  return static_cast<std::uint16_t>((bits + 0x7FFFU + (bits >> 16U & 1U)) >> 16U);
+}
+
+// The product moves the exponent to f32's bias, and is right for subnormal numbers too.
 float from_f16(std::uint32_t bits) {
   const std::uint32_t moved = (bits & 0x8000U) << 16U | (bits & 0x7FFFU) << 13U;
   const bool finite = (bits & 0x7C00U) != 0x7C00U;
@@ -199,6 +205,13 @@ void SafetensorsFolder::read_index(const std::string& folder) {
   }
 }
 
+std::vector<std::string> SafetensorsFolder::paths() const {
+  std::vector<std::string> paths;
+  paths.reserve(files_.size());
+  for (const auto& [name, file] : files_) paths.push_back(file.path());
+  return paths;
+}
+
 std::vector<std::string> SafetensorsFolder::names() const {
   std::vector<std::string> names;
   names.reserve(homes_.size());
@@ -222,15 +235,16 @@ void SafetensorsFolder::read(const std::string& name, Index first, std::span<flo
     throw InputError(fmt::format("{}: tensor {} has a value that is not finite", file.path(), printable(name)));
 }
 
-SafetensorsWriter::SafetensorsWriter(const std::string& path, const std::map<std::string, Shape>& tensors)
-    : file_(File::create(path)) {
+SafetensorsWriter::SafetensorsWriter(const std::string& path, const std::map<std::string, Shape>& tensors, DType dtype)
+    : file_(File::create(path)), dtype_(dtype) {
   nlohmann::json header{{"__metadata__", {{"format", "pt"}}}};
   Index offset = 0;
   for (const auto& [name, shape] : tensors) {
     starts_[name] = offset;
-    offset += bytes_of(name, shape, kFloatBytes);
+    offset += bytes_of(name, shape, size_of(dtype));
     if (offset >= kLargestTensors) throw InputError(path + ": the tensors are too large for any file");
-    header[name] = {{"dtype", "F32"}, {"shape", shape}, {"data_offsets", {starts_[name], offset}}};
+    header[name] = {
+        {"dtype", dtype == DType::f32 ? "F32" : "BF16"}, {"shape", shape}, {"data_offsets", {starts_[name], offset}}};
   }
   std::string text = header.dump();
   const Index length = round_up(std::ssize(text), kLengthBytes);
@@ -241,7 +255,11 @@ SafetensorsWriter::SafetensorsWriter(const std::string& path, const std::map<std
 }
 
 void SafetensorsWriter::write(const std::string& name, Index first, std::span<const float> values) {
-  file_.write(starts_.at(name) + first * kFloatBytes, values.data(), std::ssize(values) * kFloatBytes);
+  const Index width = size_of(dtype_);
+  std::vector<std::uint16_t> halves(dtype_ == DType::f32 ? 0 : values.size());
+  std::ranges::transform(values.first(halves.size()), halves.begin(), to_bf16);
+  file_.write(starts_.at(name) + first * width,
+              halves.empty() ? static_cast<const void*>(values.data()) : halves.data(), std::ssize(values) * width);
 }
 
 }  // namespace vit

@@ -8,6 +8,7 @@
 #include <string>
 #include <vector>
 
+#include "kernels/tensor.hpp"
 #include "lib/base/file.hpp"
 
 namespace vit {
@@ -49,6 +50,7 @@ class SafetensorsFolder {
   explicit SafetensorsFolder(const std::string& folder);
 
   const std::string& path() const { return path_; }  // of the one file, or of the index
+  std::vector<std::string> paths() const;            // of the files with the tensors
 
   std::vector<std::string> names() const;
   std::optional<Shape> shape(const std::string& name) const;
@@ -65,13 +67,15 @@ class SafetensorsFolder {
 
 class SafetensorsWriter {
  public:
-  SafetensorsWriter(const std::string& path, const std::map<std::string, Shape>& tensors);
+  SafetensorsWriter(const std::string& path, const std::map<std::string, Shape>& tensors,
+                    DType dtype = DType::f32);  // or bf16
 
   void write(const std::string& name, Index first, std::span<const float> values);
   void sync() { file_.sync(); }
 
  private:
   File file_;
+  DType dtype_;
   std::map<std::string, Index> starts_;
 };
 

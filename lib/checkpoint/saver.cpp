@@ -30,6 +30,7 @@ Saver::Saver(const Config& config, const World& world, Backend& backend, Manifes
       texts_(std::move(files)),
       tensors_(std::move(tensors)),
       before_commit_(std::move(before_commit)) {
+  for (const auto& [name, text] : texts_) manifest_.files[name] = checksum(text);
   manifest_.config = checksum(texts_[kConfigFile] = config.to_yaml());
 }
 

@@ -17,8 +17,9 @@ class Saver {
  public:
   enum class Pace : std::uint8_t { overlapped, at_once };
 
-  // `plan` has all but the progress and the checksums of the config and the parts. `tensors` are those that this rank
-  // writes. `files` describe the model, so that a checkpoint serves as one. `before_commit` runs on rank 0's thread.
+  // `plan` has all but the progress and the checksums. `tensors` are those that this rank
+  // writes. `files` are the run's record, by which a checkpoint serves as a model. `before_commit` runs on rank 0's
+  // thread.
   Saver(const Config& config, const World& world, Backend& backend, Manifest plan, std::vector<Tensor> tensors,
         HubFiles files, std::function<void()> before_commit);
 

@@ -141,7 +141,6 @@ std::string Config::to_yaml() const {
 Config given_config(const std::optional<std::string>& file, const std::vector<std::string>& overrides) {
   std::vector<Setting> settings = file ? read_config_file(values::expand_home(*file)) : std::vector<Setting>{};
   Config config;
-  if (file && settings.empty()) config.warnings.push_back(*file + " sets no key; check that it was saved");
   for (const std::string& assignment : overrides) {
     for (const Setting& setting : read_override(assignment)) {
       std::erase_if(settings, [&](const Setting& earlier) { return earlier.key == setting.key; });
@@ -150,6 +149,13 @@ Config given_config(const std::optional<std::string>& file, const std::vector<st
   }
 
   if (file) config.output.dir = "runs/" + std::filesystem::path(*file).stem().string();
+  for (const Setting& setting : settings) {
+    if (setting.form == Setting::Form::scalar || setting.form == Setting::Form::list) config.given.insert(setting.key);
+  }
+  return with_settings(config, settings);
+}
+
+Config with_settings(Config config, const std::vector<Setting>& settings) {
   for (const Setting& setting : settings) apply(config, setting);
   return config;
 }
@@ -172,6 +178,15 @@ void complete_training(Config& config) {
     fill_in(config, {{"optimizer.momentum", "the default of muon", Setting::Form::scalar, {"0.95"}}});
     refuse_if(optimizer.momentum >= 1, config, "optimizer.momentum", "must be below 1", "optimizer.name");
   }
+  // The default milestones count epochs, of which a run that is measured in steps may have any number.
+  if (config.train.steps && !config.origins.contains("schedule.milestones") &&
+      !config.origins.contains("schedule.gamma"))
+    fill_in(config, {{"schedule.name", "the default with train.steps", Setting::Form::scalar, {"constant"}}});
+  if (config.train.metric_for_best_model && !config.data.eval_split)
+    config =
+        with_settings(config, {{"data.eval_split", "for train.metric_for_best_model", Setting::Form::scalar, {"val"}}});
+  refuse_if(config.train.metric_for_best_model && config.data.eval_split == DataSplit::test, config, "data.eval_split",
+            "must be val, since the test split may not choose a model,", "train.metric_for_best_model");
   refuse_if(config.train.early_stopping_patience && !config.train.metric_for_best_model, config,
             "train.early_stopping_patience", "has no score to watch", "train.metric_for_best_model");
   check_fine_tuning(config);

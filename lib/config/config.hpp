@@ -1,13 +1,12 @@
 // The typed config. Its defaults are the small model's job, and docs/config.md explains each key.
 #pragma once
 
-#include <any>
 #include <array>
 #include <cstdint>
 #include <map>
 #include <optional>
+#include <set>
 #include <string>
-#include <typeindex>
 #include <vector>
 
 #include "kernels/tensor.hpp"
@@ -22,13 +21,13 @@ enum class DataSource : std::uint8_t { files, generated };
 enum class Augment : std::uint8_t { random_resized_crop, crop, flip, rand_augment, erase, mixup, cutmix };
 enum class Resample : std::uint8_t { bilinear, bicubic };
 enum class CropMode : std::uint8_t { squash, center };
-enum class EvalSplit : std::uint8_t { test, val };
+enum class DataSplit : std::uint8_t { train, val, test };
 enum class StemInit : std::uint8_t { random, identity };
 enum class Activation : std::uint8_t { gelu, gelu_tanh, silu };
 
 inline constexpr Index kAllLayers = Index{1} << 20U;  // `freeze_layers: all`
 
-struct ModelConfig {
+struct ModelConfig {  // NOLINT(clang-analyzer-optin.performance.Padding): it follows the order of the keys
   std::string type = "vit";
   std::optional<std::string> preset;
   Index image_size = 32;
@@ -49,15 +48,21 @@ struct ModelConfig {
   std::optional<Index> vocab_size;
   Index max_position_embeddings = 1024;
   std::optional<bool> tie_word_embeddings;
+  double layerscale_value = 1;
+  std::optional<double> embedding_dropout_prob;
+  std::optional<Index> num_key_value_heads;
+  std::optional<Index> head_dim;
+  double rope_theta = 10000;
+  std::string rope_type = "llama3";  // of the scaling, which a factor of 1 turns off
+  double rope_factor = 1;
+  double rope_low_freq_factor = 1;
+  double rope_high_freq_factor = 4;
+  Index rope_original_max_position_embeddings = 8192;
+  bool attention_bias = false;
+  bool mlp_bias = false;
+  std::optional<Index> pad_token_id;
   std::optional<std::string> init_from;
   std::optional<Index> freeze_layers;
-
-  // The values of keys that one family alone has, as a struct that the family defines.
-  template <class Options>
-  Options& options() const {
-    return std::any_cast<Options&>(family_options.try_emplace(typeid(Options), Options{}).first->second);
-  }
-  mutable std::map<std::type_index, std::any> family_options;
 };
 
 struct DataConfig {  // NOLINT(clang-analyzer-optin.performance.Padding): it follows the order of the keys
@@ -80,26 +85,33 @@ struct DataConfig {  // NOLINT(clang-analyzer-optin.performance.Padding): it fol
   double cutmix_alpha = 1;
   std::optional<Index> sequence_length;
   double val_fraction = 0.1;
-  EvalSplit eval_split = EvalSplit::test;
+  std::optional<DataSplit> eval_split;
   double crop_pct = 1;
   CropMode crop_mode = CropMode::squash;
   std::vector<double> crop_scale{0.08, 1};
   bool jpeg_draft = false;
   bool skip_broken_images = false;
   std::vector<std::string> skipped_images;
-  Index folder_version = 2;
+  std::optional<std::string> label_column;
+  std::optional<std::vector<std::string>> label_tables;
+  std::optional<std::string> tokenizer;
+  std::optional<Index> token_bits;
 };
 
 // These change how a GPU gets its results, and not what they are.
 struct CudaConfig {
   bool graphs = true;
   bool cudnn = true;
+  bool deterministic = false;
 };
 
 struct OutputConfig {
   std::string dir = "runs/default";
+  DType dtype = DType::f32;
+  Index max_shard_bytes = 5'000'000'000;
 };
 
+// What the user asked for, with defaults. Once a job has been made of it, it does not change.
 struct Config {
   Index seed = 1234;
   Device device = Device::automatic;
@@ -114,15 +126,12 @@ struct Config {
   CudaConfig cuda;
   OutputConfig output;
 
-  std::map<std::string, std::string> origins;  // where each key that was given came from, such as "run.yaml:12"
+  bool profile = false;     // --profile
+  bool embeddings = false;  // --embeddings
+
+  std::set<std::string> given;                 // the keys that the user has set, to anything but null
+  std::map<std::string, std::string> origins;  // of each key that is not at its default, such as "run.yaml:12"
   std::vector<std::string> warnings;
-  std::vector<std::string> label_names;         // empty when the classes have none
-  std::vector<std::string> stored_label_names;  // those of `model.init_from`
-  bool sigmoid_scores = false;                  // the trained model scores each label on its own, and not by softmax
-  bool trained_on_data = false;                 // `data.path` is what the trained model's run has read
-  bool continues_run = false;                   // `output.dir` holds the run's earlier steps
-  bool profile = false;                         // --profile
-  bool embeddings = false;                      // --embeddings
 
   // The tokens of a language model's sample.
   Index sequence_length() const { return data.sequence_length.value_or(model.max_position_embeddings); }
@@ -142,10 +151,13 @@ Config given_config(const std::optional<std::string>& file, const std::vector<st
 // Sets only the keys that have no origin yet.
 void fill_in(Config& config, const std::vector<Setting>& settings);
 
+// Sets the keys, whatever they were.
+Config with_settings(Config config, const std::vector<Setting>& settings);
+
 // Throws InputError, quoting both keys, if `small` is above `large`.
 void require_at_most(const Config& config, Index small, const char* small_key, Index large, const char* large_key);
 
-// Gives the optimizer its defaults. Throws InputError if the keys that steer training contradict each other.
+// Gives the keys that steer training their defaults. Throws InputError if they contradict each other.
 void complete_training(Config& config);
 
 // Adds a warning if `key` is not at its default, although the value of `cause` leaves it unused.

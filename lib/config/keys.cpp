@@ -1,6 +1,6 @@
 #include "lib/config/keys.hpp"
 
-#include "lib/config/make_key.hpp"
+#include "lib/config/schema.hpp"
 #include "lib/mesh/conv_strategies.hpp"
 
 namespace vit {
@@ -8,10 +8,21 @@ namespace {
 
 using namespace values;
 
+// These bounds are far above real use, and keep products of sizes within 64 bits.
+constexpr Whole kSize{1, Index{1} << 20U};
 constexpr Whole kPixels{1, 4096};
 constexpr Whole kCount{1};
 constexpr Real kNotNegative{.least = 0};
+constexpr Real kPositive{.least = 0, .excludes_least = true};
+constexpr Real kFraction{.least = 0, .most = 1, .excludes_most = true};
 constexpr Real kShare{.least = 0, .most = 1, .excludes_least = true};
+
+// `field` takes a Config, const or not, and returns a reference to the key's value in it.
+template <class Field, class Type>
+Key make_key(const char* name, Field field, const Type& type) {
+  return {name, [=](Config& config, const Setting& setting) { field(config) = type.parse(setting); },
+          [=](const Config& config) { return type.show(field(config)); }, schema(type)};
+}
 
 // A key is named as its field is.
 #define KEY(field, ...) \
@@ -65,11 +76,23 @@ std::string schema(const WeightList& /*type*/) {
   return fmt::format(R"({{"anyOf": [{{"enum": ["balanced"]}}, {}]}})", values::schema(WeightList::kList));
 }
 
-// A file's name as it stands, where a path would have its ~ expanded.
-struct FileName {
-  static std::string parse(const Setting& setting) { return setting.items.at(0); }
+// A name as it stands, where a path would have its ~ expanded.
+struct Verbatim {
+  static std::string parse(const Setting& setting) {
+    if (setting.form != Setting::Form::scalar) refuse(setting, "a name");
+    return setting.items.at(0);
+  }
   static std::string show(const std::string& value) { return Path::show(value); }
 };
+
+struct TokenBits {
+  static Index parse(const Setting& setting) {
+    return Choice<Index>{{{"8", 8}, {"16", 16}, {"32", 32}, {"64", 64}}}.parse(setting);
+  }
+  static std::string show(Index value) { return Whole::show(value); }
+};
+
+std::string schema(const TokenBits& /*type*/) { return R"({"enum": [8, 16, 32, 64]})"; }
 
 Optional<Choice<std::string>> optional_name(std::initializer_list<const char*> names) {
   Choice<std::string> choice;
@@ -114,6 +137,19 @@ std::vector<Key>& all_keys() {
       KEY(model.vocab_size, Optional<Whole>{{1, Index{1} << 24U}}),
       KEY(model.max_position_embeddings, Whole{1, Index{1} << 24U}),
       KEY(model.tie_word_embeddings, Optional<Flag>{}),
+      KEY(model.layerscale_value, Real{}),
+      KEY(model.embedding_dropout_prob, Optional<Real>{kFraction}),
+      KEY(model.num_key_value_heads, Optional<Whole>{kSize}),
+      KEY(model.head_dim, Optional<Whole>{{1, 4096}}),
+      KEY(model.rope_theta, kPositive),
+      KEY(model.rope_type, Choice<std::string>{{{"llama3", "llama3"}, {"linear", "linear"}}}),
+      KEY(model.rope_factor, kPositive),
+      KEY(model.rope_low_freq_factor, kPositive),
+      KEY(model.rope_high_freq_factor, kPositive),
+      KEY(model.rope_original_max_position_embeddings, kCount),
+      KEY(model.attention_bias, Flag{}),
+      KEY(model.mlp_bias, Flag{}),
+      KEY(model.pad_token_id, Optional<Whole>{{0}}),
       KEY(model.init_from, Optional<Path>{}),
       KEY(model.freeze_layers, Optional<LayerCount>{}),
 
@@ -172,14 +208,17 @@ std::vector<Key>& all_keys() {
       KEY(data.cutmix_alpha, kPositive),
       KEY(data.sequence_length, Optional<Whole>{kSize}),
       KEY(data.val_fraction, Real{0, 1, true, true}),
-      KEY(data.eval_split, Choice<EvalSplit>{{{"test", EvalSplit::test}, {"val", EvalSplit::val}}}),
+      KEY(data.eval_split, Optional<Choice<DataSplit>>{{{{"test", DataSplit::test}, {"val", DataSplit::val}}}}),
       KEY(data.crop_pct, Real{0.1, 1}),
       KEY(data.crop_mode, Choice<CropMode>{{{"squash", CropMode::squash}, {"center", CropMode::center}}}),
       KEY(data.crop_scale, List<Real>{kShare, 2}),
       KEY(data.jpeg_draft, Flag{}),
       KEY(data.skip_broken_images, Flag{}),
-      KEY(data.skipped_images, List<FileName>{}),
-      KEY(data.folder_version, Whole{1, 2}),
+      KEY(data.skipped_images, List<Verbatim>{}),
+      KEY(data.label_column, Optional<Verbatim>{}),
+      KEY(data.label_tables, Optional<List<Verbatim>>{}),
+      KEY(data.tokenizer, Optional<Path>{}),
+      KEY(data.token_bits, Optional<TokenBits>{}),
 
       KEY(train.batch_size, kSize),
       KEY(train.epochs, kSize),
@@ -226,8 +265,11 @@ std::vector<Key>& all_keys() {
 
       KEY(cuda.graphs, Flag{}),
       KEY(cuda.cudnn, Flag{}),
+      KEY(cuda.deterministic, Flag{}),
 
       KEY(output.dir, Path{}),
+      KEY(output.dtype, Choice<DType>{{{"fp32", DType::f32}, {"bf16", DType::bf16}}}),
+      KEY(output.max_shard_bytes, Whole{1, Index{1} << 50U}),
   };
   return keys;
 }
@@ -236,11 +278,10 @@ std::vector<Key>& all_keys() {
 
 const std::vector<Key>& config_keys() { return all_keys(); }
 
-void add_models(const std::vector<std::string>& types, const std::vector<Key>& keys) {
+void add_models(const std::vector<std::string>& types) {
   Choice<std::string> choice;
   for (const std::string& type : types) choice.names.emplace_back(type, type);
   *std::ranges::find(all_keys(), "model.type", &Key::name) = KEY(model.type, choice);
-  all_keys().insert(std::ranges::find(all_keys(), "model.init_from", &Key::name), keys.begin(), keys.end());
 }
 
 const Key* find_key(const std::string& name) {

@@ -20,9 +20,8 @@ struct Key {
 const std::vector<Key>& config_keys();
 const Key* find_key(const std::string& name);  // null if there is none
 
-// Gives `model.type` its values, and adds the families' own keys to that section. The registry of models calls this
-// once, before any config is read.
-void add_models(const std::vector<std::string>& types, const std::vector<Key>& keys);
+// Gives `model.type` its values. The registry of models calls this once, before any config is read.
+void add_models(const std::vector<std::string>& types);
 
 // A JSON object with the schema of each key, and its default as YAML.
 std::string keys_as_json();

@@ -6,6 +6,7 @@
 namespace vit {
 
 inline constexpr const char* kConfigFile = "config.yaml";  // each checkpoint has one too
+inline constexpr const char* kRecordFile = "record.json";  // likewise
 inline constexpr const char* kMetricsFile = "metrics.jsonl";
 inline constexpr const char* kRanksFile = "ranks.json";
 inline constexpr const char* kConfusionFile = "confusion.json";

@@ -115,6 +115,8 @@ class Flattener {
 std::vector<Setting> read_config_file(const std::string& path) {
   const std::string text = decode_text(read_text(path, kLargestConfig), path);
   if (const std::string kind = recognise(text); !kind.empty()) throw InputError(path + ": this is " + kind);
+  if (text.find_first_not_of(" \t\n") == std::string::npos)
+    throw InputError(path + ": the file is empty; check that it was saved");
   return read_settings(text, path);
 }
 

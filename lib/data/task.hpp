@@ -4,11 +4,7 @@
 #include <nlohmann/json_fwd.hpp>
 #include <span>
 
-#include "lib/base/checksum.hpp"
-#include "lib/base/error.hpp"
-#include "lib/comm/world.hpp"
-#include "lib/config/config.hpp"
-#include "lib/data/loader.hpp"
+#include "lib/data/listing.hpp"
 
 namespace vit {
 
@@ -39,17 +35,17 @@ class Scorer {
   virtual void add_fields(nlohmann::ordered_json& /*json*/) const {}  // for `eval --json`
 };
 
-// A task's training set and test set, once they are open.
+// A task's training set and the set that it scores, once they are open.
 class Data {
  public:
-  Data() = default;
+  explicit Data(Listing listing) : listing_(std::move(listing)) {}
   Data(const Data&) = delete;
   Data& operator=(const Data&) = delete;
   virtual ~Data() = default;
 
-  virtual std::string summary() const = 0;  // the sizes, for the start-up summary
-  virtual Checksum checksum() const = 0;    // tells this data from other data. docs/checkpoints.md defines it
-  virtual std::optional<Checksum> targets_checksum() const { return std::nullopt; }  // likewise, without the inputs
+  const Listing& listing() const { return listing_; }
+
+  // The config has the listing's sizes. A source throws DataChanged rather than read a file that has changed.
   virtual std::unique_ptr<BatchSource> batches(const Config& config, Use use, Index threads) const = 0;
   virtual std::unique_ptr<Scorer> scorer(const Config& /*config*/) const { return std::make_unique<Scorer>(); }
 
@@ -57,11 +53,11 @@ class Data {
   // and throws InputError for any other.
   virtual std::vector<std::string> check(const World& world, Index threads) const = 0;
 
-  // A file that this rank has found to be written to since it was opened.
-  virtual std::optional<std::string> changed_file() const = 0;
-
   // A message for each broken file that this rank has had to read another in place of.
   virtual std::vector<std::string> replaced_files() const { return {}; }
+
+ private:
+  Listing listing_;
 };
 
 class Task {
@@ -83,13 +79,15 @@ class Task {
   virtual BatchShape batch_shape(const Config& config) const = 0;
   virtual Figures figures(double /*loss*/) const { return {}; }  // that follow from a mean loss
 
-  // All ranks call this, and throw together. It sets the keys that follow from the data, such as the number of classes,
-  // and adds its warnings to the config. For evaluation, only the test set is opened.
-  virtual std::shared_ptr<const Data> open(Config& config, const World& world, Use use) const = 0;
+  // All ranks call this, and throw together. For evaluation, there need be no training set.
+  virtual std::shared_ptr<const Data> open(const Config& config, const DataRequest& request,
+                                           const World& world) const = 0;
 
-  // For a command that predicts a job's costs without running it. All ranks call this. It looks at the data only if
-  // the model's size depends much on it, and warns if the data cannot be read.
-  virtual void find_sizes(Config& /*config*/, const World& /*world*/) const {}
+  // The listing's sizes and warnings, for a command that predicts a job's costs without running it. All ranks call
+  // this. It looks at the data only if the model's size depends much on it.
+  virtual Listing find_sizes(const Config& /*config*/, const DataRequest& /*request*/, const World& /*world*/) const {
+    return {};
+  }
 
   // The samples of an epoch, if the config says so without a look at any file.
   virtual std::optional<Index> known_train_samples(const Config& config) const = 0;

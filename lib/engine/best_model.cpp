@@ -11,9 +11,10 @@
 
 namespace vit {
 
-BestModel::BestModel(const Config& config, const World& world, bool resumed)
+BestModel::BestModel(const Config& config, const World& world, bool resumed, const std::vector<Index>& evaluations)
     : config_(config), world_(world), metric_(config.train.metric_for_best_model.value_or("")) {
   if (metric_.empty() || !resumed) return;
+  evaluations_.insert(evaluations.begin(), evaluations.end());
   world.together([&] {
     const std::string file = path() + "/" + kScoreFile;
     if (world.rank() != 0 || !std::filesystem::exists(file)) return;
@@ -35,6 +36,7 @@ bool BestModel::offer(Index step, const EvalRecord& record) {
   if (world_.rank() == 0) {
     nlohmann::ordered_json fields;
     record.add_fields(fields);
+    evaluations_.insert(step);
     const double score = fields.at(metric_);
     is_better = step_ == 0 || (metric_ == "loss" ? score < score_ : score > score_) ? 1 : 0;
     if (is_better != 0) score_ = score;
@@ -50,9 +52,12 @@ std::string BestModel::text() const {
   return fmt::format("the best model, of step {} with {} {:.4f}, is in {}", step_, metric_, score_, path());
 }
 
-bool BestModel::is_out_of_patience(Index step, Index steps_between_evaluations) const {
+bool BestModel::is_out_of_patience(Index step) const {
   const std::optional<Index>& patience = config_.train.early_stopping_patience;
-  return patience && step_ > 0 && step / steps_between_evaluations - step_ / steps_between_evaluations >= *patience;
+  if (!patience || step_ == 0 || step <= step_) return false;
+  Index waited = std::distance(evaluations_.upper_bound(step_), evaluations_.upper_bound(step));
+  world_.max({&waited, 1});
+  return waited >= *patience;
 }
 
 }  // namespace vit

@@ -10,25 +10,28 @@ namespace vit {
 class BestModel {
  public:
   // A run that is not `resumed` starts without one. Throws InputError if the record is damaged.
-  BestModel(const Config& config, const World& world, bool resumed);
+  // Rank 0 gives the steps that have been evaluated.
+  BestModel(const Config& config, const World& world, bool resumed, const std::vector<Index>& evaluations);
 
   std::string path() const;
   Index step() const { return step_; }  // 0 until there is one
 
   // Returns whether this evaluation is the best so far. Of equal scores the first counts.
   bool offer(Index step, const EvalRecord& record);
+  void forget_evaluations_after(Index step) { evaluations_.erase(evaluations_.upper_bound(step), evaluations_.end()); }
   std::string record_text() const;  // of score.json
   std::string text() const;         // for the console
 
   // Whether `train.early_stopping_patience` evaluations up to `step` have brought nothing better.
-  bool is_out_of_patience(Index step, Index steps_between_evaluations) const;
+  bool is_out_of_patience(Index step) const;
 
  private:
   const Config& config_;
   const World& world_;
   std::string metric_;
   Index step_ = 0;
-  double score_ = 0;  // on rank 0
+  double score_ = 0;             // these two are on rank 0
+  std::set<Index> evaluations_;  // their steps
 };
 
 }  // namespace vit

@@ -103,6 +103,14 @@ DeviceSetup on_gpu(const Job& job, const World& world, const Connect& over_mpi, 
 
 }  // namespace
 
+bool has_bf16_gpus(const Config& config, const World& world) try {
+  Index lacks = config.device != Device::cpu && find_gpu(world).has_bf16 ? 0 : 1;
+  world.max({&lacks, 1});
+  return lacks == 0;
+} catch (const RunError&) {
+  return false;
+}
+
 DeviceSetup set_up_device(const Job& job, const World& world, const Connect& over_mpi, int threads,
                           const Footprint& footprint, Index other_bytes) {
   const Config& config = job.config;

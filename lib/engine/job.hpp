@@ -32,10 +32,8 @@ struct Job {
   SlicePlan slices;
   Schedule training;
   Schedule evaluation;
-  std::shared_ptr<const Data> data;  // null until `open_data`
+  StoredModel source;                // of the first weights
+  std::shared_ptr<const Data> data;  // null if the job reads none
 };
-
-// All ranks call this before a launch. It sets the keys that follow from the data.
-inline void open_data(Job& job, const World& world) { job.data = job.task().open(job.config, world, job.use); }
 
 }  // namespace vit

@@ -36,6 +36,7 @@ void require_same(const World& world, Checksum own, const std::string& what) {
 void require_same_config(const World& world, Config config) {
   config.data.path = config.output.dir = "";
   config.parallel.machine.reset();
+  config.data.tokenizer.reset();
   if (config.model.init_from) config.model.init_from = "";
   require_same(world, checksum(config.to_yaml() + (config.profile ? "--profile" : "")), "configs");
 }
@@ -58,11 +59,12 @@ Launch::Launch(const Job& job, const World& world, const Connect& connect, Index
     : job_(job.placed({.on_gpus = true})), world_(world), console_(console_style(world)) {
   const Config& config = job.config;
   Footprint footprint;
+  Checksum data_checksum = 0;
   world.together([&] {
     footprint = dry_run(job_, world.rank());  // for the check of a GPU's memory
-    data_checksum_ = job.data ? data().checksum() : 0;
+    if (job.data) data_checksum = listing().checksum + (listing().files ? listing().files->sample() : 0);
   });
-  require_same(world, data_checksum_, "data");
+  require_same(world, data_checksum, "data");
   require_same_config(world, config);  // second, since some keys follow the data
   cores_ = survey_cores(world);
   hosts_ = survey_hosts(world);
@@ -83,9 +85,10 @@ Launch::Launch(const Job& job, const World& world, const Connect& connect, Index
   if (!options.first_weights) return;
   Context& context = worker_->context();
   world.together([&] {
-    if (!config.model.init_from) return initialise(context.parameters, config.seed);
-    origin_ = job.model->load_weights(config, job.use, job.parameters(), context.parameters);
-    origin_.insert(origin_.begin(), "from " + *config.model.init_from);
+    if (job.source.folder.empty()) return initialise(context.parameters, config.seed);
+    origin_ = job.model->load_weights(config, job.source, job.data ? listing() : Listing{}, job.use, job.parameters(),
+                                      context.parameters);
+    origin_.insert(origin_.begin(), "from " + job.source.folder);
   });
   context.parameters.refresh_compute_weights();
 }
@@ -108,17 +111,9 @@ void Launch::check_data() {
   if (!problem.empty()) throw InputError(problem + ". With --set data.skip_broken_images=true, such files are skipped");
 }
 
-void Launch::warn_of_changed_data() {
+void Launch::warn_of_replaced_files() {
   for (const std::string& message : gather_messages(world_, data().replaced_files())) {
     if (replaced_.insert(message).second) console_.warn(message);
-  }
-  std::optional<std::string> own;
-  world_.together([&] { own = data().changed_file(); });
-  for (const std::string& file : world_.gather(own.value_or(""))) {
-    if (file.empty() || std::exchange(data_changed_, true)) continue;
-    console_.warn(file +
-                  " has changed since the run opened it, so the run is reading a mix of old and new data. Its results "
-                  "cannot be repeated, and it may refuse to resume");
   }
 }
 
@@ -146,8 +141,8 @@ void Launch::introduce_inputs() {
   console_.say("device   " + device_.description);
   for (const std::string& line : origin_) console_.say("weights  " + line);
   const DataConfig& source = job_.config.data;
-  console_.say(
-      fmt::format("data     {}: {}", source.source == DataSource::files ? source.path : "generated", data().summary()));
+  console_.say(fmt::format("data     {}: {}", source.source == DataSource::files ? source.path : "generated",
+                           listing().summary));
   if (!device_.on_cpu) device_.gpu->on_route([this](const Route& route) { console_.say("route    " + route.text()); });
 }
 

@@ -3,7 +3,6 @@
 #include <memory>
 #include <set>
 
-#include "lib/base/checksum.hpp"
 #include "lib/comm/world.hpp"
 #include "lib/engine/console.hpp"
 #include "lib/engine/device_setup.hpp"
@@ -27,7 +26,9 @@ class Launch {
   Launch(const Job& job, const World& world, const Connect& connect, Index other_bytes = 0, LaunchOptions options = {});
 
   const Data& data() const { return *job_.data; }
-  Checksum data_checksum() const { return data_checksum_; }
+  const Listing& listing() const { return data().listing(); }
+  Index data_threads() const { return job_.config.data.threads.value_or(cores_.threads); }
+  bool on_cpu() const { return device_.on_cpu; }
   Backend& backend() const { return *device_.backend; }
   const std::string& device() const { return device_.description; }
   const Hosts& hosts() const { return hosts_; }
@@ -35,16 +36,15 @@ class Launch {
   Console& console() { return console_; }
   Recorder* recorder() { return timed_ ? &recorder_ : nullptr; }  // with --profile
 
-  // Of the training set or the test set. All ranks must ask it for the same batches.
+  // Of the training set or the scored one. All ranks must ask it for the same batches.
   Loader loader(Use use);
 
   // Throws InputError on all ranks if data files are plainly broken, and names them all. Each rank looks at its share
   // of them.
   void check_data();
 
-  // Warns, once, if any rank has found a data file overwritten, and of each that it has had to replace. All ranks call
-  // it.
-  void warn_of_changed_data();
+  // Warns, once, of each broken file that a rank has had to read another in place of. All ranks call it.
+  void warn_of_replaced_files();
 
   // The start-up summary: `warn`, then the mesh, the model and the memory, and then `introduce_inputs`.
   void introduce();
@@ -52,13 +52,9 @@ class Launch {
   void introduce_inputs();  // the device, the first weights and the data
 
  private:
-  Index data_threads() const { return job_.config.data.threads.value_or(cores_.threads); }
-
   Job job_;  // as it is placed
   const World& world_;
   Console console_;
-  Checksum data_checksum_ = 0;
-  bool data_changed_ = false;
   std::set<std::string> replaced_;  // the warnings so far
   Cores cores_;
   Hosts hosts_;

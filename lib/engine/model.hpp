@@ -3,7 +3,6 @@
 #include <nlohmann/json_fwd.hpp>
 
 #include "lib/checkpoint/export.hpp"
-#include "lib/config/keys.hpp"
 #include "lib/data/task.hpp"
 #include "lib/nn/layer.hpp"
 
@@ -25,10 +24,7 @@ class Model {
 
   // ---- Its config
 
-  // The keys that it adds to the `model` section.
-  virtual std::vector<Key> new_keys() const { return {}; }
-
-  // The other keys that it reads and that some family does not. A family refuses the keys that only others read.
+  // The keys that it reads and that some family does not. A family refuses the keys that only others read.
   virtual std::vector<std::string> shared_keys() const = 0;
 
   // Gives the family's defaults to the keys that are still open. Throws InputError if the config is impossible.
@@ -56,11 +52,14 @@ class Model {
   // Sets the keys that are still open from the folder, whose config.json is `json`.
   virtual void follow_folder(Config& config, const std::string& folder, const nlohmann::json& json) const = 0;
 
-  // Reads this rank's shards from `model.init_from`, and returns what had to change, in words for the log.
-  virtual std::vector<std::string> load_weights(const Config& config, Use use, const StageParameters& stages,
+  // Reads this rank's shards, and returns what had to change, in words for the log.
+  virtual std::vector<std::string> load_weights(const Config& config, const StoredModel& from, const Listing& listing,
+                                                Use use, const StageParameters& stages,
                                                 Parameters& parameters) const = 0;
 
-  virtual HubFiles hub_files(const Config& config) const = 0;  // all but the weights
+  // All but the weights. Rank 0 calls this once, and the run's record keeps them. Without data, the listing has only
+  // the classes of `from`.
+  virtual HubFiles hub_files(const Config& config, const StoredModel& from, const Listing& listing) const = 0;
   virtual std::optional<std::string> export_note(const Config& /*config*/) const { return std::nullopt; }
 };
 

@@ -14,14 +14,14 @@ std::string loss_text(double loss, const Task::Figures& figures) {
 }
 
 std::string EvalRecord::text() const {
-  std::string text = fmt::format("test {}  accuracy {:.2f}% ({} of {})", loss_text(loss, figures), 100 * accuracy(),
-                                 format_count(correct), format_count(total));
+  std::string text = fmt::format("{} {}  accuracy {:.2f}% ({} of {})", split, loss_text(loss, figures),
+                                 100 * accuracy(), format_count(correct), format_count(total));
   for (const auto& [name, value] : scores) text += fmt::format("  {} {:.2f}%", name, 100 * value);
   return text;
 }
 
 void EvalRecord::add_fields(nlohmann::ordered_json& json) const {
-  json.update({{"loss", loss}, {"correct", correct}, {"total", total}, {"accuracy", accuracy()}});
+  json.update({{"split", split}, {"loss", loss}, {"correct", correct}, {"total", total}, {"accuracy", accuracy()}});
   for (const auto& [name, value] : figures) json[name] = value;
   for (const auto& [name, value] : scores) json[name] = value;
 }

@@ -23,8 +23,9 @@ struct StepRecord {
 };
 
 struct EvalRecord {
-  EvalRecord(const Task& task, const Totals& totals, const Scorer& scorer)
-      : loss(totals.loss / totals.targets),
+  EvalRecord(const Task& task, DataSplit scored, const Totals& totals, const Scorer& scorer)
+      : split(scored == DataSplit::val ? "val" : "test"),
+        loss(totals.loss / totals.targets),
         correct(static_cast<Index>(totals.correct)),
         total(static_cast<Index>(totals.targets)),
         figures(task.figures(loss)),
@@ -35,6 +36,7 @@ struct EvalRecord {
   std::string text() const;
   void add_fields(nlohmann::ordered_json& json) const;
 
+  const char* split;
   double loss;
   Index correct;
   Index total;

@@ -4,13 +4,13 @@
 
 #include <filesystem>
 #include <nlohmann/json.hpp>
+#include <utility>
 
 #include "lib/base/json.hpp"
 #include "lib/checkpoint/directory.hpp"
 #include "lib/checkpoint/export.hpp"
 #include "lib/checkpoint/safetensors.hpp"
 #include "lib/config/run_files.hpp"
-#include "lib/engine/resume.hpp"
 
 namespace vit {
 namespace {
@@ -34,20 +34,28 @@ void add_event(EventFile& events, const nlohmann::ordered_json& line, const std:
   events.add(line["step"].get<Index>(), scalars);
 }
 
+// Calls visit(a line's step, its fields, where it ends) for each whole line of metrics.jsonl.
+template <class Visit>
+void for_each_line(std::string_view text, const Visit& visit) {
+  for (std::size_t begin = 0, end = 0; (end = text.find('\n', begin)) != std::string::npos; begin = end + 1) {
+    const auto json = nlohmann::ordered_json::parse(text.substr(begin, end - begin), nullptr, false);
+    if (json.contains("step") && json.contains("event") && json["step"].is_number_unsigned())
+      visit(json["step"].get<Index>(), json, static_cast<Index>(end) + 1);
+  }
+}
+
 // Adds the lines up to `step` to the events, and returns their length. The lines of later steps, and a last line that
 // was cut short, are going to be written again.
 Index replay(std::string_view text, Index step, const char* targets, EventFile& events, History& history) {
   Index kept = 0;
-  for (std::size_t begin = 0, end = 0; (end = text.find('\n', begin)) != std::string::npos; begin = end + 1) {
-    const auto json = nlohmann::ordered_json::parse(text.substr(begin, end - begin), nullptr, false);
-    if (!json.contains("step") || !json.contains("event") || !json["step"].is_number_unsigned()) continue;
-    history.last_step = std::max(history.last_step, json["step"].get<Index>());
-    if (history.last_step > step) continue;
-    kept = static_cast<Index>(end) + 1;
-    add_event(events, json, targets);
-    history.steps += json["event"] == "step" ? 1 : 0;
-    history.evaluated = json["step"] == step && json["event"] == "eval";
-  }
+  for_each_line(text, [&](Index own_step, const nlohmann::ordered_json& line, Index end) {
+    history.last_step = std::max(history.last_step, own_step);
+    if (history.last_step > step) return;
+    kept = end;
+    add_event(events, line, targets);
+    history.steps += line["event"] == "step" ? 1 : 0;
+    history.evaluated = own_step == step && line["event"] == "eval";
+  });
   return kept;
 }
 
@@ -70,10 +78,12 @@ void with_folder(const Config& config, const Work& work) {
 
 std::string RunFolder::model_path(const Config& config) { return fs::path(config.output.dir) / kModelFolder; }
 
-RunFolder::RunFolder(const Job& job, bool overwrite)
+RunFolder::RunFolder(const Job& job, const std::optional<RunRecord>& earlier, bool overwrite)
     : config_(job.config),
       targets_(job.task().words().targets),
-      hub_files_(job.model->hub_files(job.config)),
+      hub_files_(earlier && !earlier->files.empty()
+                     ? earlier->files
+                     : job.model->hub_files(job.config, job.source, job.data->listing())),
       overwrite_(overwrite) {
   const Config& config = job.config;
   with_folder(config, [&](const fs::path& folder) {
@@ -81,6 +91,7 @@ RunFolder::RunFolder(const Job& job, bool overwrite)
     lock();
     const fs::path model = model_path(config);
     if (fs::exists(model) && !fs::is_directory(model)) throw std::runtime_error(model.string() + " is not a folder");
+    for (const char* name : {kModelFolder, kBestFolder}) finish_export(folder / name);
     if (overwrite) {
       std::error_code ignored;
       const auto is_own = [&](const fs::path& source) {
@@ -93,32 +104,34 @@ RunFolder::RunFolder(const Job& job, bool overwrite)
     }
     checkpoints_ = CheckpointDirectory(folder).steps();
     has_model_ = fs::exists(model / kModelFile) || fs::exists(model / kWeightsFile);
-    model_step_ = exported_step(model, hub_files_);
-    if (checkpoints_.empty()) protect_files();
+    model_step_ = inspect_export(model, hub_files_).step;
+    if (checkpoints_.empty()) protect_files(earlier.has_value());
+    if (!metrics_) return;
+    lines_.resize(metrics_->size());
+    metrics_->read(0, lines_.data(), std::ssize(lines_));
+    for_each_line(lines_, [&](Index step, const nlohmann::ordered_json& line, Index /*end*/) {
+      if (line["event"] == "eval") evaluations_.push_back(step);
+    });
   });
 }
 
 void RunFolder::lock() {
   const fs::path folder = config_.output.dir;
   lock_.emplace(folder);
-  if (!fs::exists(folder / kMetricsFile)) return;
-  if (File::extend(folder / kMetricsFile).lock() == File::Lock::held_elsewhere)
-    throw FolderLock::Busy("an earlier version, which locks metrics.jsonl");
-  metrics_.emplace(File::extend(folder / kMetricsFile));
+  if (fs::exists(folder / kMetricsFile)) metrics_.emplace(File::extend(folder / kMetricsFile));
 }
 
 // Without a checkpoint, what counts is a model, and files that only have the names of a run's.
-void RunFolder::protect_files() const {
+void RunFolder::protect_files(bool has_record) const {
   const fs::path folder = config_.output.dir;
   const auto refuse = [&](const char* what) {
     throw InputError(fmt::format("{}, which already holds {}, and no checkpoint to continue from. {}",
                                  config_.quote("output.dir"), what, kHowToStartAnew));
   };
   const bool has_config = fs::exists(folder / kConfigFile);
-  if (has_model_ && (!has_config || model_step_ == 0)) refuse("a model that is damaged or is not a run's");
-  if (!has_model_ && config_.train.metric_for_best_model && fs::exists(folder / kBestFolder / kWeightsFile))
+  if (has_model_ && (!has_record || model_step_ == 0)) refuse("a model that is damaged or is not a run's");
+  if (!has_model_ && config_.train.metric_for_best_model && fs::exists(folder / kBestFolder / kModelFile))
     refuse("a best model");
-  if (has_model_) require_same_run(config_, folder / kConfigFile);
   if (fs::exists(folder / kEventFile) || (has_config && metrics_)) return;
   if (has_config) refuse("a config.yaml that is not a run's");
   if (metrics_ && metrics_->size() > 0) refuse("a metrics.jsonl that is not a run's");
@@ -133,17 +146,15 @@ void RunFolder::create() {
   });
 }
 
-History RunFolder::begin(Index step) {
+History RunFolder::begin(Index step, const RunRecord& record) {
   History history;
   with_folder(config_, [&](const fs::path& folder) {
     if (!metrics_) metrics_.emplace(File::create(folder / kMetricsFile));
-    // Whatever is read comes first, so that a read that fails has changed nothing.
-    std::string lines(overwrite_ ? 0 : metrics_->size(), ' ');
-    metrics_->read(0, lines.data(), std::ssize(lines));
-    const Index kept = replay(lines, step, targets_, events_.emplace(folder / kEventFile), history);
+    const Index kept = replay(std::exchange(lines_, {}), step, targets_, events_.emplace(folder / kEventFile), history);
 
     if (step == 0) remove_results();
     CheckpointDirectory(folder).tidy(step);
+    replace_text(folder / kRecordFile, record.to_json());
     replace_text(folder / kConfigFile, config_.to_yaml());
     metrics_->truncate(kept);
     events_->cut();

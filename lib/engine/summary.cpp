@@ -20,6 +20,17 @@ Index count_parameters(const Job& job, Counted counted) {
   return count;
 }
 
+Index checkpoint_bytes(const Job& job) {
+  Index values = 0;
+  for (const auto& stage : job.parameters()) {
+    for (const ParameterSpec& spec : stage) {
+      const Index slots = std::ssize(Optimizer::slot_names(job.config.optimizer, job.config.train, spec.training));
+      if (!spec.is_copy) values += spec.rows.size() * spec.cols.size() * slots;
+    }
+  }
+  return values * size_of(DType::f32);
+}
+
 std::vector<Footprint> dry_run_stages(const Job& job) {
   std::vector<Footprint> stages(job.pipeline.stages);
   for (int stage = 0; stage < job.pipeline.stages; ++stage)

@@ -15,6 +15,7 @@ std::vector<Footprint> dry_run_stages(const Job& job);
 
 enum class Counted : std::uint8_t { all, trained };
 Index count_parameters(const Job& job, Counted counted = Counted::all);
+Index checkpoint_bytes(const Job& job);  // of its tensors, on disk
 
 // The mesh, the model, the batch, and the memory of the fullest rank, a line each.
 std::string summarise(const Job& job, const std::vector<Footprint>& stages, Detail detail);

@@ -16,6 +16,7 @@
 #include "lib/engine/best_model.hpp"
 #include "lib/engine/data_wait.hpp"
 #include "lib/engine/evaluation.hpp"
+#include "lib/engine/interruption.hpp"
 #include "lib/engine/profiler.hpp"
 #include "lib/engine/ranks_file.hpp"
 #include "lib/engine/resume.hpp"
@@ -37,9 +38,10 @@ struct Found {
   Index model_step = 0;
 };
 
-Found open_folder(const Job& job, const World& world, bool overwrite, std::optional<RunFolder>& folder) {
+Found open_folder(const Job& job, const std::optional<RunRecord>& earlier, const World& world, bool overwrite,
+                  std::optional<RunFolder>& folder) {
   world.together([&] {
-    if (world.rank() == 0) folder.emplace(job, overwrite);
+    if (world.rank() == 0) folder.emplace(job, earlier, overwrite);
   });
   std::array sizes{folder ? std::ssize(folder->checkpoints()) : 0, folder ? folder->model_step() : 0};
   world.max(sizes);
@@ -60,13 +62,14 @@ std::string saving_times(const Config& config) {
 
 class Run {
  public:
-  Run(const Job& job, const World& world, bool overwrite)
+  Run(const Job& job, const std::optional<RunRecord>& earlier, const World& world, bool overwrite)
       : job_(job),
         config_(job.config),
+        earlier_(earlier),
         world_(world),
         overwrite_(overwrite),
         directory_(config_.output.dir),
-        found_(open_folder(job, world, overwrite, folder_)),
+        found_(open_folder(job, earlier, world, overwrite, folder_)),
         plan_(make_write_plan(job.parameters(), job.mesh,
                               [this](const Training& training) {
                                 return Optimizer::slot_names(config_.optimizer, config_.train, training);
@@ -81,17 +84,24 @@ class Run {
         last_step_(std::min(config_.train.planned_steps(training_.batches_per_epoch()),
                             config_.train.max_steps.value_or(kMostSteps))),
         steps_between_evaluations_(config_.train.steps_between_evaluations(training_.batches_per_epoch())),
-        best_(config_, world, !found_.checkpoints.empty() || found_.model_step > 0) {}
+        best_(config_, world, !found_.checkpoints.empty() || found_.model_step > 0,
+              folder_ ? folder_->evaluations() : std::vector<Index>{}) {}
 
   Outcome go() {
     const Clock::time_point start = Clock::now();
     const std::string model = RunFolder::model_path(config_);
     if (!found_.checkpoints.empty()) {
       directory_.require_shared(world_);  // or parts that a rank cannot see would be taken for damage
-      step_ = resume(config_, world_, launch_, found_.checkpoints, training_.batches_per_epoch());
+      step_ = resume(config_, world_, launch_, found_.checkpoints);
+      if (!earlier_)
+        throw InputError(
+            fmt::format("{}, which another run has just written to. Try again", config_.quote("output.dir")));
+    } else if (found_.model_step == 0) {
+      launch_.check_data();
     }
+    const RunRecord record = record_run();
     saved_step_ = step_;
-    if (found_.model_step >= step_ && best_.is_out_of_patience(found_.model_step, steps_between_evaluations_)) {
+    if (found_.model_step >= step_ && best_.is_out_of_patience(found_.model_step)) {
       console_.say(
           fmt::format("this run has stopped early, at step {}, and {}. Raise train.early_stopping_patience to go on",
                       found_.model_step, best_.text()));
@@ -104,8 +114,7 @@ class Run {
           found_.model_step, model, length_key()));
       return Outcome::done;
     }
-    if (step_ == 0) launch_.check_data();
-    begin();
+    begin(record);
     const Index resumed_step = step_;
     if (const char* signal = take_steps()) {
       // scripts/slurm/run.sh looks for "is saved in" and "was saved earlier".
@@ -133,54 +142,56 @@ class Run {
 
   void export_to(const std::string& folder, const HubFiles& files) {
     worker_.optimizer().with_ema(
-        [&] { export_model(folder, files, step_, job_.parameters(), worker_.context(), world_); });
+        [&] { export_model(folder, files, step_, config_.output, job_.parameters(), worker_.context(), world_); });
   }
 
   // The model is the last thing that a run writes.
   bool finished() const {
     const std::string too_few = config_.quote(config_.train.max_steps == last_step_ ? "train.max_steps" : length_key());
-    if (found_.model_step >= std::max(step_, last_step_)) {
-      if (found_.model_step > last_step_) {
-        console_.warn(fmt::format("{}, which asks for the model of step {}, but the one in {} is of step {}", too_few,
-                                  last_step_, config_.output.dir, found_.model_step));
-      }
-      return true;
-    }
-    if (step_ > last_step_) {
+    const Index reached = std::max(step_, found_.model_step);
+    if (reached > last_step_) {
       throw InputError(fmt::format(
           "{}, which ends the run at step {}, but the run in {} is already at step {} and cannot go back. {}", too_few,
-          last_step_, config_.output.dir, step_, kHowToStartAnew));
+          last_step_, config_.output.dir, reached, kHowToStartAnew));
     }
+    if (found_.model_step == last_step_) return true;
     if (found_.model_step == 0 || step_ > 0) return false;
     throw InputError(fmt::format("{}, which already holds a run's model, and no checkpoint to continue from. {}",
                                  config_.quote("output.dir"), kHowToStartAnew));
   }
 
-  void begin() {
+  RunRecord record_run() {
+    constexpr Index kQuickBytes = Index{1} << 30U;
+    const std::shared_ptr<const FileSet>& files = launch_.listing().files;
+    if (!earlier_ && files && files->bytes() > kQuickBytes)
+      console_.say(fmt::format("reading the data's {} once, for its checksum", format_bytes(files->bytes())));
+    return make_record(job_, earlier_, world_, launch_.data_threads());
+  }
+
+  void begin(const RunRecord& record) {
     world_.together([&] {
       if (folder_) folder_->create();
     });
     if (step_ == 0 && config_.checkpoint.keep > 0) directory_.require_shared(world_);
     History history;
     world_.together([&] {
-      if (folder_) history = folder_->begin(step_);
+      if (folder_) history = folder_->begin(step_, record);
     });
     Index evaluated = history.evaluated ? 1 : 0;
     world_.max({&evaluated, 1});
     evaluated_ = step_ == 0 || evaluated != 0;
-    plan_.data = launch_.data_checksum();
-    plan_.targets = launch_.data().targets_checksum();
+    best_.forget_evaluations_after(step_);
+    HubFiles files = hub_files();
+    files[kRecordFile] = record.to_json();
     saver_.emplace(config_, world_, launch_.backend(), plan_,
                    tensors_to_write(plan_, world_.rank(), worker_.context().parameters, worker_.optimizer().slots()),
-                   hub_files(), [this] { folder_->sync(); });
+                   files, [this] { folder_->sync(); });
     launch_.introduce();
     if (folder_) introduce(history);
   }
 
   void introduce(const History& history) {
     const std::string& folder = config_.output.dir;
-    if (!folder_->lockable())
-      console_.warn("this file system has no locks, so nothing keeps a second run out of " + folder);
     if (folder_->has_damaged_model())
       console_.warn(RunFolder::model_path(config_) +
                     " has a file that is missing or cut short, so it is exported again");
@@ -196,14 +207,26 @@ class Run {
       console_.say("save     " + saving_times(config_) + "\nstop     " + how_to_stop());
     }
     if (step_ > 0) console_.say(fmt::format("resume   after step {}, from {}", step_, directory_.path(step_)));
+    if (earlier_) note_new_rate(earlier_->config);
     if (history.last_step > step_) {
       console_.say(fmt::format("lost     steps {} to {}, which the last launch took and no whole checkpoint holds",
                                step_ + 1, history.last_step));
     }
   }
 
+  // A decay spans the run, so the rate also jumps when the run's length changes.
+  void note_new_rate(const Config& earlier) {
+    const auto rate = [&](const Config& config, Index step) {
+      return learning_rate(config, training_.batches_per_epoch(), step);
+    };
+    if (step_ >= last_step_ || rate(earlier, step_) == rate(config_, step_)) return;
+    console_.say(
+        fmt::format("rate     the schedule has changed, so it goes from {:.3g} at step {} to {:.3g} at step {}",
+                    rate(earlier, step_), step_, rate(config_, step_ + 1), step_ + 1));
+  }
+
   void warn_of_changed_files() {
-    launch_.warn_of_changed_data();
+    launch_.warn_of_replaced_files();
     if (folder_ && !folder_->has_history() && std::exchange(has_history_, false)) {
       console_.warn(
           fmt::format("{}/{} has been removed or replaced, so this launch's steps are no longer recorded in it",
@@ -225,9 +248,12 @@ class Run {
         }
         start += Clock::now() - before;
       }
-      if (step_ < last_step_ && best_.is_out_of_patience(step_, steps_between_evaluations_)) stop_early();
+      if (step_ < last_step_ && best_.is_out_of_patience(step_)) stop_early();
       if (step_ >= last_step_) return nullptr;
-      train_step(start);
+      if (const char* signal = train_step(start)) {
+        save(Saver::Pace::at_once);
+        return signal;
+      }
       profiler_.report_if_due(step_ == last_step_);
       if (step_ == first_step || ends_epoch() || step_ == last_step_)
         write_ranks_file(job_, world_, launch_, last_step_);
@@ -236,9 +262,10 @@ class Run {
       save_if_due(signal != nullptr || step_ == last_step_);
       if (signal != nullptr) return signal;
     }
-  } catch (const InputError&) {  // a data file cannot be read
+  } catch (const InputError& error) {  // a data file cannot be read, or has changed
     save(Saver::Pace::at_once);
-    throw;
+    if (step_ == 0 || config_.checkpoint.keep == 0) throw;
+    throw InputError(fmt::format("{}. The run is saved after step {}", error.what(), step_));
   }
 
   void stop_early() {
@@ -286,14 +313,24 @@ class Run {
     require_finite(totals, loss_name, step_, job_);
   }
 
-  void train_step(Clock::time_point start) {
+  // Returns the signal that has made it give up the step, if one has.
+  const char* train_step(Clock::time_point start) {
     const Batch& batch = training_.get(step_);
-    ++step_;
-    StepRecord record{.step = step_,
-                      .epoch = ceil_div(step_, training_.batches_per_epoch()),
-                      .lr = learning_rate(config_, training_.batches_per_epoch(), step_)};
+    const Index step = step_ + 1;
+    StepRecord record{.step = step,
+                      .epoch = ceil_div(step, training_.batches_per_epoch()),
+                      .lr = learning_rate(config_, training_.batches_per_epoch(), step)};
+    const LossScale scale = worker_.loss_scale();
+    const std::function<void()> before_update =
+        step_ > 0 && interruptible_ ? let_signal_end_step(worker_.context()) : nullptr;
     Totals totals;
-    profiler_.step(last_step_ - step_, [&] { totals = worker_.step(batch, step_, record.lr, {}, &training_); });
+    profiler_.step(last_step_ - step,
+                   [&] { totals = worker_.step(batch, step, record.lr, before_update, &training_); });
+    if (const char* signal = before_update && std::isnan(totals.grad_squares) ? agree_on_stop(world_) : nullptr) {
+      worker_.loss_scale().restore(scale.value(), scale.calm_steps());
+      return signal;
+    }
+    step_ = step;
     evaluated_ = false;
     if (config_.precision == Precision::fp16) record.loss_scale = worker_.loss_scale().value();
     check(totals, "loss");
@@ -305,6 +342,7 @@ class Run {
     if (folder_) folder_->record(record);
     console_.progress(job_.task(), record, last_step_);
     if (const auto line = data_wait_.note(world_, batch.seconds, record.seconds)) console_.say(*line);
+    return nullptr;
   }
 
   // Returns a signal that has come meanwhile, unless the run is complete.
@@ -319,7 +357,7 @@ class Run {
     worker_.optimizer().with_ema([&] { totals = vit::evaluate(job_, world_, worker_, test_, *scorer, stop); });
     if (signal != nullptr && static_cast<Index>(totals.targets) < test_.targets()) return signal;
     check(totals, "test loss");
-    const EvalRecord record(job_.task(), totals, *scorer);
+    const EvalRecord record(job_.task(), launch_.listing().scored, totals, *scorer);
     if (best_.offer(step_, record)) {
       HubFiles files = hub_files();
       files[kScoreFile] = best_.record_text();
@@ -354,6 +392,7 @@ class Run {
 
   const Job& job_;
   const Config& config_;
+  const std::optional<RunRecord>& earlier_;
   const World& world_;
   bool overwrite_;
   CheckpointDirectory directory_;
@@ -368,6 +407,7 @@ class Run {
   Index last_step_;
   Index steps_between_evaluations_;
   BestModel best_;
+  bool interruptible_ = launch_.on_cpu() || gains_nothing_from_a_graph(job_);
   DataWait data_wait_;
   Index step_ = 0;  // the last that was taken
   Index saved_step_ = 0;
@@ -380,8 +420,8 @@ class Run {
 
 }  // namespace
 
-Outcome train(const Job& job, const World& world, bool overwrite) {
-  Run run(job, world, overwrite);
+Outcome train(const Job& job, const std::optional<RunRecord>& earlier, const World& world, bool overwrite) {
+  Run run(job, earlier, world, overwrite);
   Outcome outcome{};
   World::guard([&] { outcome = run.go(); });
   return outcome;

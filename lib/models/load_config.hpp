@@ -5,15 +5,11 @@
 
 namespace vit {
 
-// `model.init_from` may be a model's folder, a checkpoint's or a run's.
+// `model.init_from` may be a model's folder, a checkpoint's or a run's. It becomes the folder that has the weights.
 Config load_config(const std::optional<std::string>& file, const std::vector<std::string>& overrides);
+Config load_config(Config given);
 
-enum class RunData : std::uint8_t { used, unused };
-
-// For a command that uses a trained model. The model is that of `folder`, or else `output.dir`'s, or else
-// `model.init_from`'s. Each may be a checkpoint's or a run's too. It becomes `model.init_from`, and keeps its head.
-// Keys that are not given follow it, and the run's data if the command uses that.
-Config load_trained_config(const std::optional<std::string>& file, const std::vector<std::string>& overrides,
-                           const std::optional<std::string>& folder, RunData use = RunData::used);
+// The last part of that, which reads no folder.
+void complete_config(Config& config);
 
 }  // namespace vit

@@ -8,8 +8,10 @@
 #include "lib/base/text.hpp"
 #include "lib/checkpoint/directory.hpp"
 #include "lib/config/run_files.hpp"
+#include "lib/data/images/dataset.hpp"
 #include "lib/models/common/hub_json.hpp"
 #include "lib/models/registry.hpp"
+#include "lib/models/stored_run.hpp"
 
 namespace vit {
 namespace {
@@ -25,34 +27,26 @@ bool has(const fs::path& path) {
   return fs::exists(path, ignored);
 }
 
-// The first checkpoints had no config.json. They are all of ViTs, whose run has the labels' names in its confusion
-// matrix.
-void follow_bare_checkpoint(Config& config, const fs::path& checkpoint) {
-  read_manifest(checkpoint);  // which checks the config
-  std::vector<Setting> settings = read_config_file(checkpoint / kConfigFile);
-  std::erase_if(settings, [](const Setting& setting) {
-    if (setting.key == "model.init_from") return true;
-    return !setting.key.starts_with("model.") && setting.key != "data.mean" && setting.key != "data.std" &&
-           setting.key != "data.resample";
+std::vector<Setting> model_settings(const Config& stored) {
+  return settings_of(stored, [](const std::string& key) {
+    if (key == "model.init_from" || key == "model.freeze_layers") return false;
+    return key.starts_with("model.") || key == "data.mean" || key == "data.std" || key == "data.resample";
   });
-  fill_in(config, settings);
-  const fs::path confusion = fs::path(run_of(checkpoint).value_or(checkpoint)) / kConfusionFile;
-  if (!has(confusion)) return;
-  for (const nlohmann::json& name : read_hub_json(confusion).value("labels", nlohmann::json()))
-    config.stored_label_names.push_back(text_of(name));
-  if (!config.stored_label_names.empty() && config.stored_label_names[0] == "LABEL_0")
-    config.stored_label_names.clear();
-  if (std::ssize(config.stored_label_names) == config.model.num_labels) config.label_names = config.stored_label_names;
 }
 
 }  // namespace
 
 std::optional<std::string> find_model(const std::string& folder) try {
   const fs::path exported = fs::path(folder) / kModelFolder;
-  if (has(exported / kModelFile)) return exported.string();
-  if (has(fs::path(folder) / kModelFile) || is_checkpoint(folder)) return folder;
   const CheckpointDirectory checkpoints(folder);
   const std::vector<Index> steps = checkpoints.steps();
+  if (has(exported / kModelFile)) {
+    if (steps.empty()) return exported.string();
+    const auto [step, is_rounded] = inspect_export(exported);
+    return step > steps.front() || (step == steps.front() && !is_rounded) ? exported.string()
+                                                                          : checkpoints.path(steps.front());
+  }
+  if (has(fs::path(folder) / kModelFile) || is_checkpoint(folder)) return folder;
   return steps.empty() ? std::nullopt : std::optional(checkpoints.path(steps.front()));
 } catch (const fs::filesystem_error& error) {
   throw IoError(error.path1().string() + ": cannot read: " + error.code().message());
@@ -85,9 +79,17 @@ std::optional<std::string> run_of(const std::string& model) {
   return has(run / kConfigFile) && has(run / kMetricsFile) ? std::optional(run.string()) : std::nullopt;
 }
 
+bool names_the_place(const std::string& given, const std::string& stored) {
+  const auto whole = [](const fs::path& path) { return fs::weakly_canonical(fs::absolute(path) / "x").parent_path(); };
+  const fs::path model = whole(stored);
+  const bool was_checkpoint = model.parent_path() == CheckpointDirectory(model.parent_path().parent_path()).folder();
+  const fs::path run = was_checkpoint ? model.parent_path().parent_path() : model.parent_path();
+  return whole(given) == model || (whole(given) == run && (was_checkpoint || model.filename() == kModelFolder));
+}
+
 void follow_model_folder(Config& config, const std::string& folder) {
   const std::string path = fs::path(folder) / kModelFile;
-  if (!has(path) && is_checkpoint(folder)) return follow_bare_checkpoint(config, folder);
+  if (!has(path) && is_checkpoint(folder)) return fill_in(config, model_settings(read_record(folder).config));
   const nlohmann::json json = read_hub_json(path);
   if (json.contains("architecture") && (json.contains("pretrained_cfg") || json.contains("num_features")))
     throw InputError(path + ": " + kInPlaceOfTimm);
@@ -103,6 +105,26 @@ void follow_model_folder(Config& config, const std::string& folder) {
   if (config.model.type != (*model)->type())
     throw InputError(fmt::format("{}, but the model in {} is a {}", config.quote("model.type"), folder, type));
   (*model)->follow_folder(config, folder, json);
+}
+
+std::vector<std::string> label_names_in(const nlohmann::json& json) {
+  const nlohmann::json id2label = json.value("id2label", nlohmann::json::array());
+  std::vector<std::string> names;
+  bool named = false;
+  for (std::size_t label = 0; id2label.is_structured() && label < id2label.size(); ++label) {
+    const nlohmann::json name = id2label.is_array()
+                                    ? id2label[label]
+                                    : id2label.value(std::to_string(label), nlohmann::json(unnamed_label(label)));
+    named |= names.emplace_back(text_of(name)) != unnamed_label(label);
+  }
+  return named ? names : std::vector<std::string>{};
+}
+
+StoredModel stored_model(const Config& config) {
+  if (!config.model.init_from) return {};
+  const std::string& folder = *config.model.init_from;
+  return {folder, is_checkpoint(folder) ? read_record(folder).classes
+                                        : label_names_in(read_hub_json(folder + "/" + kModelFile))};
 }
 
 }  // namespace vit

@@ -1,6 +1,10 @@
 #include "lib/models/registry.hpp"
 
+#include <fmt/format.h>
+
 #include <algorithm>
+
+#include "lib/config/keys.hpp"
 
 namespace vit {
 
@@ -17,12 +21,9 @@ std::vector<const Model*> register_models() {
 #undef FAMILY
   };
   std::vector<std::string> types;
-  std::vector<Key> keys;
-  for (const Model* model : models) {
-    types.push_back(model->type());
-    for (const Key& key : model->new_keys()) keys.push_back(key);
-  }
-  add_models(types, keys);
+  types.reserve(models.size());
+  for (const Model* model : models) types.push_back(model->type());
+  add_models(types);
   return models;
 }
 
@@ -35,6 +36,19 @@ const std::vector<const Model*>& all_models() {
 
 const Model& model_of(const Config& config) {
   return **std::ranges::find(all_models(), config.model.type, &Model::type);
+}
+
+// A run's config.yaml lists every key, so another family's key passes at its default.
+void complete_model(Config& config) {
+  const std::vector<std::string> own = model_of(config).shared_keys();
+  for (const Model* other : all_models()) {
+    for (const std::string& key : other->shared_keys()) {
+      if (std::ranges::count(own, key) > 0 || config.show(key) == Config{}.show(key)) continue;
+      throw InputError(fmt::format("{}, which is a key of {}, but {}", config.quote(key), other->type(),
+                                   config.quote("model.type")));
+    }
+  }
+  model_of(config).complete(config);
 }
 
 }  // namespace vit

@@ -35,7 +35,7 @@ struct Context {
   }
 
   void run(const Op& op) {
-    backend.run(op);
+    if (is_given_up == nullptr || !is_given_up()) backend.run(op);
     groups.advance();
   }
 
@@ -64,6 +64,8 @@ struct Context {
   Constants constants{backend, storage};
   Tensor state;   // a StepState
   Tensor totals;  // a Totals
+
+  bool (*is_given_up)() = nullptr;  // says whether the rest of the step is of no use
 };
 
 }  // namespace vit

@@ -5,6 +5,7 @@
 
 #include <array>
 #include <condition_variable>
+#include <csignal>
 #include <filesystem>
 #include <mutex>
 
@@ -16,7 +17,16 @@ using Clock = std::chrono::system_clock;
 
 constexpr auto kHeartbeat = 10s;
 constexpr auto kLease = 2min;
+constexpr auto kPause = 100ms;
 constexpr Index kLargestText = 4096;
+
+std::string name_of(pid_t process) { return fmt::format("process {} on {}", process, host_name()); }
+
+// Containers share a kernel but not their processes' numbers, and have host names of their own.
+bool has_ended(const std::string& holder) {
+  const auto process = static_cast<pid_t>(std::strtol(holder.substr(holder.find(' ') + 1).c_str(), nullptr, 10));
+  return holder == name_of(process) && kill(process, 0) != 0 && errno == ESRCH;
+}
 
 }  // namespace
 
@@ -30,8 +40,7 @@ std::string host_name() {
 FolderLock::FolderLock(const std::string& folder) {
   const std::string boot = read_text("/proc/sys/kernel/random/boot_id", kLargestText);
   acquire(folder + "/.lock", boot);
-  file_->truncate(0);
-  file_->append(fmt::format("{}process {} on {}", boot, getpid(), host_name()));
+  file_->append(boot + name_of(getpid()));
   file_->sync();
   heartbeat_ = std::jthread([this](const std::stop_token& stop) {
     std::mutex mutex;
@@ -48,26 +57,30 @@ FolderLock::~FolderLock() {
 
 void FolderLock::acquire(const std::string& path, const std::string& boot) {
   const Clock::time_point start = Clock::now();
-  for (std::optional<Clock::time_point> last_beat;;) {
-    const File::Lock lock = file_.emplace(File::extend_or_create(path)).lock();
-    enforced_ = lock != File::Lock::unsupported;
-    if (lock != File::Lock::held_elsewhere && file_->is_at_its_path()) return;
-
-    if (lock == File::Lock::held_elsewhere) {
-      const Clock::time_point beat = file_->stamp().modified;
-      std::string holder(std::min(file_->size(), kLargestText), ' ');
-      file_->read(0, holder.data(), std::ssize(holder));
-      if (holder.starts_with(boot) || beat != last_beat.value_or(beat))
-        throw Busy(holder.substr(holder.find('\n') + 1));
-      last_beat = beat;
-      if (Clock::now() - std::min(beat, start) > kLease) {
-        if (file_->is_at_its_path()) std::filesystem::remove(path);
-        continue;
-      }
+  for (Clock::time_point last_beat; Clock::now() - start < 2 * kLease; std::this_thread::sleep_for(kPause)) {
+    if (std::optional<File> own = File::create_unless_there(path)) {
+      while (own->lock() == File::Lock::held_elsewhere) std::this_thread::sleep_for(10ms);  // by one that only looks
+      file_.emplace(std::move(*own));
+      return;
     }
-    if (Clock::now() - start > 2 * kLease) throw std::runtime_error(path + ": cannot lock");
-    std::this_thread::sleep_for(200ms);
+    const File other = File::extend_or_create(path);
+    const File::Lock lock = other.lock();
+    const Clock::time_point beat = other.stamp().modified;
+    std::string holder(std::min(other.size(), kLargestText), ' ');
+    other.read(0, holder.data(), std::ssize(holder));
+    const bool is_here = holder.starts_with(boot);
+    holder.erase(0, holder.find('\n') + 1);
+
+    const bool is_renewed = last_beat != Clock::time_point{} && beat != last_beat;
+    if ((is_here && lock == File::Lock::held_elsewhere) || is_renewed) throw Busy(holder);
+    last_beat = beat;
+    const bool is_dead = is_here && (lock == File::Lock::taken || has_ended(holder));
+    const auto lease = lock == File::Lock::taken ? 3 * kHeartbeat : kLease;
+    if (!is_dead && Clock::now() - std::min(beat, start) <= lease) continue;
+    if (other.is_at_its_path()) std::filesystem::remove(path);
+    last_beat = {};
   }
+  throw std::runtime_error(path + ": cannot lock");
 }
 
 void FolderLock::require_held() const {

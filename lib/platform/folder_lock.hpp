@@ -11,9 +11,10 @@ namespace vit {
 
 std::string host_name();
 
-// Keeps other processes out of a folder, with flock on a hidden file that exists for as long as the lock does.
-// A network file system may never release the flock of a host that has died, so the lock is also a lease: its holder
-// touches the file every ten seconds, and another host takes over a lock that has gone untouched for two minutes.
+// Keeps other processes out of a folder, with a hidden file that exists for as long as the lock does. It is a lease:
+// its holder touches the file every ten seconds, and another process takes over one that has gone untouched. A flock
+// only shortens that wait, since a network file system may have none, keep it to one host, or never release a dead
+// host's.
 class FolderLock {
  public:
   // Its text names the holder's process and host.
@@ -22,13 +23,11 @@ class FolderLock {
     using std::runtime_error::runtime_error;
   };
 
-  // Waits while it is unclear whether a holder on another host is alive. Throws Busy if it is.
+  // Waits while it is unclear whether a holder is alive. Throws Busy if it is.
   explicit FolderLock(const std::string& folder);
   FolderLock(const FolderLock&) = delete;
   FolderLock& operator=(const FolderLock&) = delete;
   ~FolderLock();
-
-  bool is_enforced() const { return enforced_; }  // false on a file system that has no locks
 
   // Throws if the lock has been taken over or removed. From any thread.
   void require_held() const;
@@ -37,7 +36,6 @@ class FolderLock {
   void acquire(const std::string& path, const std::string& boot);
 
   std::optional<File> file_;
-  bool enforced_ = true;
   std::jthread heartbeat_;
 };
 

@@ -14,6 +14,7 @@ void release_stop_signals();
 // The start-up line that says how to stop a run without losing its work.
 std::string how_to_stop();
 
+bool must_stop_at_once();                  // whether TERM or INT has come
 int noted_stop_signal();                   // 0 if none has come
 const char* stop_signal_name(int signal);  // null for 0
 

@@ -6,7 +6,17 @@ import resource
 import signal
 import subprocess
 
-from harness import ENVIRONMENT, TINY, Case, command, list_checkpoints, read_metrics, read_tree, write_small_cifar
+from harness import (
+    ENVIRONMENT,
+    TINY,
+    Case,
+    command,
+    list_checkpoints,
+    read_metrics,
+    read_model,
+    read_tree,
+    write_small_cifar,
+)
 
 FILES = ["data={source: files, path: data}", "train.batch_size=4"]
 
@@ -33,6 +43,19 @@ class Faults(Case):
             self.assertEqual(text.count(f"stopped on {name} after step {step},"), 1, text)
             self.assertFalse((run.folder / "model").exists())
             self.assert_continues(name, step)
+
+    def test_ctrl_c_gives_up_the_step_in_hand_and_saves_the_one_before(self):
+        job = ["model={patch_size: 2}", "train={batch_size: 200, weight_average: 0.5}", "data.max_test_images=2"]
+        job += ["parallel={pp_size: 2, num_microbatches: 20}", "precision=fp16", "optimizer.name=muon", "device=cpu"]
+        run = self.start("run", *job, ranks=2)
+        os.kill(run.pid(0), signal.SIGSTOP)  # so that the next step cannot end first
+        os.kill(run.pid(1), signal.SIGINT)
+        steps = run.lines()
+        os.kill(run.pid(0), signal.SIGCONT)
+        self.assertIn(f"stopped on INT after step {steps}, which is saved", run.ended(3))
+        for name in ("run", "whole"):
+            self.train(name, *job, f"train.max_steps={steps + 1}", ranks=2)
+        self.assertEqual(read_model(self.folder / "run"), read_model(self.folder / "whole"))
 
     def test_two_live_runs_cannot_share_a_folder(self):
         first = self.start("run")
@@ -70,8 +93,8 @@ class Faults(Case):
         run = self.start("run", *FILES, "parallel.pp_size=2", "device=cpu", ranks=4)  # a GPU would hold the images
         for file in self.folder.glob("data/*"):
             file.write_bytes(b"")
-        (error,) = errors_in(run.ended(1))
-        self.assertRegex(error, r"rank [01]: data/\w+\d?.bin: the file is cut short")
+        (error,) = errors_in(run.ended(2))
+        self.assertRegex(error, r"data/\w+\d?.bin(: the file is cut short| has changed)")
 
     def test_the_watchdog_names_the_call_the_group_and_the_missing_rank(self):
         run = self.start("run", "parallel={tp_size: 2, pp_size: 2, timeout_seconds: 3}", ranks=4)

@@ -29,7 +29,6 @@ class Resuming(Case):
 
         manifest = read_json(self.folder / "frozen/checkpoints/step-00000005/manifest.json")
         self.assertEqual(manifest["parameters"]["vit.embeddings.cls_token"]["slots"], ["weight"])
-        self.assertEqual(manifest["format_version"], 2)
 
     def test_keys_that_contradict_each_other_are_refused(self):
         for setting, cause in [

@@ -5,7 +5,7 @@ import random
 import shutil
 from unicodedata import normalize
 
-from harness import ROOT, read_metrics, read_model
+from harness import ROOT, read_metrics
 from test_images import IMAGES, JPEG, SMALL, ImageCase, png
 
 FORMATS = IMAGES / "formats"
@@ -76,7 +76,10 @@ class Splits(ImageCase):
 
         self.assertEqual(score(run), (4, True))
         self.assertEqual(score(run / "model", f"data.path=./{root}/"), (4, True))
-        self.assertEqual(score(run, f"data.path={self.lay_out(pictures('{}/', counts))}"), (33, False))
+        copy = self.lay_out(pictures("{}/", counts))
+        self.assertEqual(score(run, f"data.path={copy}"), (4, True))
+        next((self.folder / copy).glob("*/*")).unlink()
+        self.assertEqual(score(run, f"data.path={copy}"), (32, False))
 
     def test_a_run_finds_its_data_from_another_directory(self):
         self.vit_train(
@@ -211,27 +214,24 @@ class Broken(ImageCase):
         for line, loss in zip(read_metrics(self.folder / "run", "step"), expected[:4], strict=True):
             self.assertLess(abs(line["loss"] - loss), 1e-5)
 
-    def test_an_image_that_breaks_mid_run_does_not_end_it_for_good(self):
+    def test_an_image_that_breaks_mid_run_stops_it_until_it_is_restored(self):
         root = self.lay_out(split())
         job = [f"data={{source: files, path: {root}, drop_last: false}}", "train.batch_size=4"]
+        job += ["data.skip_broken_images=true"]
+        image = self.folder / root / "train/cat/cat2.png"
+        whole = image.read_bytes()
         live = self.start("run", *job)
-        (self.folder / root / "train/cat/cat2.png").write_bytes(b"")
-        self.assertRegex(live.ended(2), "cat2.png: .*skip_broken_images=true")
+        image.write_bytes(b"")
+        self.assertIn("cat2.png has changed", live.ended(2))
         step = read_metrics(self.folder / "run", "step")[-1]["step"]
         job += [f"train={{max_steps: {step + 6}, epochs: 100000}}"]
-        self.assertIn("skip_broken_images=true goes on", self.train("run", *job, status=2).stderr)
-
-        shutil.copytree(self.folder / "run", self.folder / "split")
-        done = self.train("run", *job, "data.skip_broken_images=true")
-        self.assertIn(f"resume   after step {step},", done.stdout)
-        self.assertEqual(done.stderr.count("the next image of its class takes its place"), 1)
-        self.train("split", *job, "data.skip_broken_images=true", "parallel.pp_size=2", ranks=4)
-        for ours, theirs in zip(*(read_metrics(self.folder / run, "step") for run in ("run", "split")), strict=True):
-            self.assertLess(abs(ours["loss"] - theirs["loss"]), 1e-4)
+        self.assertIn("holds other data", self.train("run", *job, status=2).stderr)
+        image.write_bytes(whole)
+        self.assertIn(f"resume   after step {step},", self.train("run", *job).stdout)
 
 
 class FirstVersion(ImageCase):
-    """tests/checkpoint/first_folders was written once, before `data.folder_version` existed. Never replace it."""
+    """tests/checkpoint/first_folders is of a version that read no WebP, and put 10 before 2. Never replace it."""
 
     SAMPLE = ROOT / "tests/checkpoint/first_folders"
     JOB = ("model.init_from=base", "data.path=data", "train={batch_size: 4, epochs: 5}", "output.dir=run")
@@ -247,18 +247,16 @@ class FirstVersion(ImageCase):
         )
         shutil.copytree(self.SAMPLE, self.folder / "run")
 
-    def test_its_run_continues_on_the_images_and_pixels_that_it_began_with(self):
-        for steps in (4, 6):
-            self.assertIn("resume", self.vit_train(settings=[*self.JOB, f"train.max_steps={steps}"]).stdout)
-        wanted = json.loads((self.SAMPLE / "next_losses.json").read_text())
-        for line, loss in zip(read_metrics(self.folder / "run", "step")[2:], wanted, strict=True):
-            self.assertLess(abs(line["loss"] - loss), 1e-4)
-        self.assertIn("9 training", self.vit_train("--overwrite", settings=[*self.JOB, "train.max_steps=1"]).stdout)
+    def test_its_run_says_how_to_go_on_from_its_weights(self):
+        errors = self.vit_train(settings=[*self.JOB, "train.max_steps=4"], status=2).stderr
+        self.assertRegex(errors, "read differently.* --set model.init_from=run")
+        done = self.vit_train(settings=[*self.JOB, "train.max_steps=1", "model.init_from=run", "output.dir=next"])
+        self.assertIn("9 training", done.stdout)
+        self.assertNotIn("the head is replaced", done.stdout)
 
     def test_its_checkpoint_serves_as_a_model(self):
-        self.assertIn("scores test/", self.vit_train("eval", "--model", "run").stdout)
-        self.vit_train("export", "--model", "run", "--output", "out/model")
-        self.vit_train(settings=[*self.JOB, "train.max_steps=2"])
-        self.assertEqual(read_model(self.folder / "out"), read_model(self.folder / "run"))
-        configs = (json.loads((self.folder / run / "model/config.json").read_text()) for run in ("out", "run"))
-        self.assertEqual(*configs)
+        self.vit_train("export", "--model", "run", "--output", "out")
+        self.assertEqual(json.loads((self.folder / "out/config.json").read_text())["id2label"], {"0": "10", "1": "2"})
+        for model in ("run", "out"):
+            answer = json.loads(self.vit_train("eval", "--json", "--model", model, settings=["data.path=data"]).stdout)
+            self.assertLess(abs(answer["loss"] - read_metrics(self.folder / "run", "eval")[-1]["loss"]), 1e-4)

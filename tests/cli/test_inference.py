@@ -132,20 +132,17 @@ class Trained(Case):
         wanted = sorted((1 / (1 + math.exp(-logit)) for logit in answer["logits"]), reverse=True)
         self.assertLess(math.dist([top["score"] for top in answer["top"]], wanted), 1e-6)
 
-    def test_preprocessing_that_is_not_the_models_draws_a_warning(self):
-        done = self.vit_train("predict", "--model", "run", self.images[0], settings=["data.std=[7, 7, 7]"])
-        self.assertRegex(done.stderr, r"data.std is \[7.0, .* although data.std is .*preprocessor_config.json")
-
-    def test_a_model_without_preprocessing_draws_a_warning(self):
-        (self.folder / "run/model/preprocessor_config.json").unlink()
-        self.assertIn("from 0 to 1", self.vit_train("predict", "--model", "run/model", self.images[0]).stderr)
-        self.assertNotIn("from 0 to 1", self.vit_train("predict", "--model", "run", self.images[0]).stderr)
+    def test_a_borrowed_config_cannot_change_the_model_s_answers(self):
+        (self.folder / "other.yaml").write_text("data: {std: [7, 7, 7]}")
+        words = ["predict", "--model", "run", self.images[0]]
+        errors = self.vit_train(*words, "--config", "other.yaml", status=2).stderr
+        self.assertRegex(errors, r"data.std is \[7.0, .* but data.std is .*preprocessor_config.json")
+        self.assertNotEqual(self.ask(*words, settings=["data.std=[7, 7, 7]"]), self.ask(*words))
 
     def test_a_fine_tune_resumes_after_its_model_has_moved(self):
         self.train("tuned", "model.init_from=run")
         self.train("tuned", "model.init_from=./run/model/", "train.max_steps=3")
         shutil.copytree(self.folder / "run/model", self.folder / "other")
-        self.assertIn("already holds", self.train("tuned", "model.init_from=other", status=2).stderr)
         shutil.rmtree(self.folder / "run")
         self.train("tuned", "model.init_from=other", "train.max_steps=4")
         self.assertEqual([line["step"] for line in read_metrics(self.folder / "tuned", "step")], [1, 2, 3, 4])

@@ -111,8 +111,9 @@ class LanguageModels(Case):
         self.run_in("run", "llama", "model.tie_word_embeddings=false")
         done = self.vit_train("eval", "--model", "run", settings=["model.tie_word_embeddings=true"], status=2)
         self.assertIn("would discard the trained head", done.stderr)
-        done = self.vit_train("eval", "--model", "run", settings=["model.rope_theta=2"])
-        self.assertIn("which is used although model.rope_theta", done.stderr)
+        (self.folder / "other.yaml").write_text("model: {rope_theta: 2}")
+        done = self.vit_train("eval", "--model", "run", "--config", "other.yaml", status=2)
+        self.assertIn("but model.rope_theta is 10000", done.stderr)
         for folder, token in [("data", "a"), ("run/model", "b")]:
             (self.folder / folder / "tokenizer.json").write_text(json.dumps({"model": {"vocab": {token: 0}}}))
         self.assertIn("number their tokens differently", self.vit_train("eval", "--model", "run", status=2).stderr)

@@ -38,7 +38,7 @@ class Messages(Case):
             self.assertRegex(self.vit_train("describe", settings=[f"parallel={{{layout}}}"]).stderr, words)
 
     def test_escape_codes_in_a_name_stay_text(self):
-        (self.folder / f"{ESCAPES}.yaml").write_text("")
+        (self.folder / f"{ESCAPES}.yaml").write_text("optimizer: {momentum: 0.5}")
         done = [
             self.vit_train("--config", f"{ESCAPES}.missing", status=2),
             self.vit_train(f"--{ESCAPES}", status=2),

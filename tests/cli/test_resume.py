@@ -159,6 +159,8 @@ class Continuing(Case):
                 ("manifest.json", lambda path: path.write_text("")),
                 ("manifest.json", lambda path: flip_bit(path, path.read_text().index('"calm_steps":') + 13)),
                 ("config.yaml", lambda path: flip_bit(path, 7)),
+                ("record.json", lambda path: path.unlink()),
+                ("preprocessor_config.json", lambda path: flip_bit(path, 7)),
             ]
         ):
             run = shutil.copytree(self.folder / "sound", self.folder / str(i))
@@ -181,8 +183,8 @@ class Continuing(Case):
     def test_a_newer_format_or_no_whole_checkpoint_is_refused(self):
         self.train("run", *FILES, "train.max_steps=4")
         manifests = sorted(self.folder.glob("run/checkpoints/*/manifest.json"))
-        manifests[1].write_text(manifests[1].read_text().replace('"format_version":1', '"format_version":3'))
-        self.assertIn("format_version is 3", self.train("run", *FILES, status=2).stderr)
+        manifests[1].write_text(manifests[1].read_text().replace('"format_version":3', '"format_version":4'))
+        self.assertIn("format_version is 4", self.train("run", *FILES, status=2).stderr)
         for manifest in manifests:
             manifest.write_text("{")
         before = read_tree(self.folder)

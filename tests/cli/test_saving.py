@@ -1,5 +1,6 @@
 """That a run's work is kept, and that the user hears of any that is not."""
 
+import contextlib
 import fcntl
 import os
 import re
@@ -51,7 +52,7 @@ class Saving(Case):
         run.wait_until(lambda: saved_steps(run.folder))
         self.assertLess(saved_steps(run.folder)[0], 2000)
         stop = f"`kill -USR1 {run.pid(0)}`"
-        self.assertRegex(run.stop(), f"\nstop     with {stop} .* Ctrl-C on mpirun may kill")
+        self.assertRegex(run.stop(), f"\nstop     with {stop} .* after Ctrl-C, mpirun may leave")
 
         self.assertIn("every 10 min", self.train("other", *job, "train.max_steps=3").stdout)
         self.train("other", *job, "train.max_steps=6")
@@ -130,29 +131,34 @@ class Saving(Case):
         (run.folder / "metrics.jsonl").unlink()
         self.assertEqual(run.stop().count("metrics.jsonl has been removed"), 1)
 
-    def test_a_data_file_that_is_overwritten_draws_a_warning(self):
+    def test_a_data_file_that_is_overwritten_stops_the_run_at_a_clean_step(self):
         write_small_cifar(self.folder / "cifar")
         for name in [*(f"train/{i % 2}/{i}.jpg" for i in range(8)), "test/0/0.jpg"]:
             (self.folder / "images" / name).parent.mkdir(parents=True, exist_ok=True)
             (self.folder / "images" / name).write_bytes(JPEG)
         for name, data in [("cifar/data_batch_2.bin", bytes(3073)), ("images/train/1/3.jpg", png(bytes(3072)))]:
             source = name.split("/")[0]
-            run = self.start(f"on {source}", *FILES, f"data.path={source}", ranks=2)
+            job, whole = [*FILES, f"data.path={source}"], (self.folder / name).read_bytes()
+            run = self.start(f"on {source}", *job, ranks=2)
             if source == "cifar":
                 with (self.folder / name).open("r+b") as file:
                     file.write(data)
             else:
                 (self.folder / "new").write_bytes(data)
                 (self.folder / "new").replace(self.folder / name)
-            lines = run.lines()
-            run.wait_until(lambda run=run, lines=lines: run.lines() > lines + 8)
-            self.assertEqual(run.stop().count(f"warning: {name} has changed since"), 1)
+            self.assertRegex(run.ended(2), f"{name} has changed since .* is saved after step")
+            step = read_metrics(run.folder, "step")[-1]["step"]
+            self.assertEqual(saved_steps(run.folder)[-1], step)
+            job.append(f"train={{max_steps: {step + 1}, epochs: 100000}}")
+            self.assertIn("holds other data", self.train(run.folder, *job, status=2).stderr)
+            (self.folder / name).write_bytes(whole)
+            self.assertIn(f"resume   after step {step},", self.train(run.folder, *job).stdout)
 
 
 class Limits(Case):
     def test_a_run_cannot_go_back_to_an_earlier_step(self):
         self.train("run", "train.max_steps=4")
-        self.assertIn("asks for the model of step 2, but the one in run is of step 4", self.train("run").stderr)
+        self.assertIn("is already at step 4", self.train("run", status=2).stderr)
         shutil.rmtree(self.folder / "run/model")
         before = read_tree(self.folder)
         errors = self.train("run", status=2).stderr
@@ -162,13 +168,13 @@ class Limits(Case):
     def test_a_moved_cosine_is_pointed_out(self):
         job = ["schedule.name=cosine", "train={max_steps: null, epochs: 1}"]
         self.train("run", *job)
-        errors = self.train("run", *job, "train={epochs: 9, max_steps: 21}").stderr
-        said = re.search(r"moves the cosine schedule: .* from (\S+) at step 20 to (\S+) at step 21", errors)
-        self.assertTrue(said, errors)
+        text = self.train("run", *job, "train={epochs: 9, max_steps: 21}").stdout
+        said = re.search(r"the schedule has changed, .* from (\S+) at step 20 to (\S+) at step 21", text)
+        self.assertTrue(said, text)
         self.assertEqual(
             [*said.groups()], [f"{line['lr']:.3g}" for line in read_metrics(self.folder / "run", "step")[-2:]]
         )
-        self.assertEqual(self.train("run", *job, "train={epochs: 9, max_steps: 22}").stderr.count("cosine"), 0)
+        self.assertEqual(self.train("run", *job, "train={epochs: 9, max_steps: 22}").stdout.count("schedule"), 0)
 
 
 class Overwriting(Case):
@@ -214,6 +220,22 @@ class Locking(Case):
         file.write("another boot\nprocess 5 on node9")
         file.flush()
 
+    @contextlib.contextmanager
+    def renewing(self, lock):
+        dead = threading.Event()
+
+        def renew():
+            while not dead.wait(0.05):
+                os.utime(lock)
+
+        holder = threading.Thread(target=renew)
+        holder.start()
+        try:
+            yield
+        finally:
+            dead.set()
+            holder.join()
+
     def test_the_lock_outlasts_a_clean_up_and_overwrite(self):
         run = self.start("run")
         (run.folder / "metrics.jsonl").unlink()
@@ -227,19 +249,8 @@ class Locking(Case):
         (self.folder / "run").mkdir()
         lock = self.folder / "run/.lock"
         self.hold(lock)
-        dead = threading.Event()
-
-        def renew():
-            while not dead.wait(0.05):
-                os.utime(lock)
-
-        holder = threading.Thread(target=renew)
-        holder.start()
-        try:
+        with self.renewing(lock):
             self.assertIn("in use by another run (process 5 on node9)", self.train("run", status=2).stderr)
-        finally:
-            dead.set()
-            holder.join()
         os.utime(lock, (time.time() - 600,) * 2)
         self.train("run")
 
@@ -250,7 +261,17 @@ class Locking(Case):
         self.assertIn("lock has been removed, or taken over", run.ended(1))
         self.assertTrue((run.folder / ".lock").exists())
 
-    def test_the_lock_of_version_0_1_counts(self):
-        self.train("run")
-        self.hold(self.folder / "run/metrics.jsonl")
-        self.assertIn("in use by another run", self.train("run", "train.max_steps=3", status=2).stderr)
+    def test_a_file_system_without_locks_takes_one_run_too(self):
+        self.need("strace", "true")
+        no_locks = ["strace", "-o", os.devnull, "-e", "inject=flock:error=ENOSYS"]
+        (self.folder / "run").mkdir()
+        lock = self.folder / "run/.lock"
+        lock.write_text("another boot\nprocess 5 on node9")
+        with self.renewing(lock):
+            self.assertIn("in use by another run", self.train("run", prefix=no_locks, status=2).stderr)
+            self.assertIn("in use by another run", self.train("run", status=2).stderr)  # as with each host's own
+        lock.unlink()
+        run = self.start("run")
+        run.process.kill()
+        run.process.wait()
+        self.train("run", words=["--overwrite"], prefix=no_locks)

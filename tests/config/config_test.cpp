@@ -24,8 +24,8 @@ TEST_CASE("later sources win, and the folder follows the file's name", "[config]
 }
 
 TEST_CASE("a written config loads to the same config, with every key given", "[config]") {
-  const Config config = from_text("", {"output.dir=a \"b\" #é\\", "parallel.topo_order=[mp, dp]",
-                                       "parallel.tp_grid=[1]", "optimizer.lr=0.30000000000000004"});
+  const Config config = from_text("#", {"output.dir=a \"b\" #é\\", "parallel.topo_order=[mp, dp]",
+                                        "parallel.tp_grid=[1]", "optimizer.lr=0.30000000000000004"});
   const Config again = from_text(config.to_yaml());
   CHECK(again.to_yaml() == config.to_yaml());
   CHECK(again.output.dir == "a \"b\" #é\\");

@@ -116,7 +116,7 @@ TEST_CASE("a path may start in the home folder, and a doubtful one draws a warni
   CHECK(from_text("data:\n  path: ~/a b").data.path == home + "a b");
   CHECK(has(from_text("output:\n  dir: $HOME/a").warnings.at(0), "only ~/ is expanded"));
   CHECK(has(from_text("output:\n  dir: caf\xE9").warnings.at(0), "is not UTF-8"));
-  CHECK(has(from_text("").warnings.at(0), "sets no key"));
+  CHECK(has(input_error([] { from_text(""); }), "the file is empty"));
 }
 
 TEST_CASE("ambiguous or broken YAML is refused, with its place and cause", "[config]") {

@@ -31,8 +31,7 @@ Loader loader_of(const Dataset& dataset, const Config& config, Use use, Index pa
 }
 
 ImageSplits open_folder(const TempFolder& folder, const std::string& words) {
-  Config config = config_of(words + " data.path=" + folder.path());
-  return open_images(config, world());
+  return open_images(config_of(words + " data.path=" + folder.path()), {}, world());
 }
 
 TEST_CASE("five files of one record are five samples", "[data]") {

@@ -49,7 +49,8 @@ struct Corpus : TempFolder {
     std::istringstream stream(words);
     for (std::string word; stream >> word;) overrides.push_back(word);
     config = given_config(std::nullopt, overrides);
-    data = next_token_prediction().open(config, world(), use);
+    data = next_token_prediction().open(config, {use, {config.model.init_from.value_or("")}}, world());
+    config = with_listing(config, data->listing());
   }
 
   // With the folder's path left out.
@@ -77,20 +78,18 @@ struct Corpus : TempFolder {
   }
 };
 
-TEST_CASE("every format gives the same tokens and the same checksum", "[data][tokens]") {
+TEST_CASE("every format gives the same tokens", "[data][tokens]") {
   const Tokens tokens = counting(65, 40);
-  std::set<Checksum> checksums;
   const auto check = [&](const std::string& name, const std::string& bytes, const std::string& index = "") {
     Corpus corpus;
     corpus.write(name, bytes);
     if (!index.empty()) corpus.write("a.idx", index);
     for (const std::string& path : {corpus.path(), corpus.path() + "/" + (index.empty() ? name : "a")}) {
       corpus.open("data.path=" + path);
-      CHECK(corpus.data->summary() == "36 training and 4 test tokens");
+      CHECK(corpus.data->listing().summary == "36 training and 4 test tokens");
       CHECK(corpus.epoch(Use::training) == counting(65, 32));
       CHECK(corpus.epoch(Use::training, &Sample::label) == counting(66, 32));
       CHECK(corpus.config.model.vocab_size == (name == "a.TXT" ? 256 : 105));
-      checksums.insert(corpus.data->checksum());
     }
   };
   check("a.TXT", packed(tokens, 1));
@@ -100,26 +99,6 @@ TEST_CASE("every format gives the same tokens and the same checksum", "[data][to
   for (const auto& [type, width] :
        std::map<char, Index>{{1, 1}, {2, 1}, {3, 2}, {4, 4}, {5, 8}, {8, 2}, {9, 4}, {10, 8}})
     check("a.bin", packed(tokens, width), index_of({7, 0, 33}, {0, 7 * width, 7 * width}, type));
-  CHECK(checksums.size() == 1);
-
-  Tokens other = tokens;
-  std::swap(other[20], other[21]);
-  Corpus corpus;
-  corpus.write("a.bin", packed(other));
-  corpus.open();
-  CHECK(!checksums.contains(corpus.data->checksum()));
-}
-
-TEST_CASE("the checksum of tokens is the documented one", "[data][tokens]") {
-  Corpus corpus;
-  corpus.write("train.bin", packed(counting(0, 1024 + 2 * 63)));
-  corpus.write("val.bin", packed({7, 8}));
-  corpus.open();
-  std::string words = packed({1024 + 2 * 63}, 8);
-  for (Index run = 0; run < 64; ++run) words += packed(counting(2 * run, 1024), 8);
-  words += packed({2}, 8);
-  for (Index run = 0; run < 64; ++run) words += packed({7, 8}, 8);
-  CHECK(corpus.data->checksum() == checksum(words));
 }
 
 TEST_CASE("a split's files are one stream, of which few files are open", "[data][tokens]") {
@@ -133,20 +112,18 @@ TEST_CASE("a split's files are one stream, of which few files are open", "[data]
   const auto open_files = [] { return std::distance(fs::directory_iterator("/proc/self/fd"), {}); };
   const auto before = open_files();
   corpus.open();
-  CHECK(corpus.data->summary() == "600 training and 3 test tokens");
+  CHECK(corpus.data->listing().summary == "600 training and 3 test tokens");
   CHECK(corpus.epoch(Use::training) == counting(0, 592));
   CHECK(open_files() - before < 40);
   CHECK(corpus.config.quote("model.vocab_size") ==
         "model.vocab_size is 641 (the largest token of " + corpus.path() + ")");
 
-  CHECK(!corpus.data->changed_file());
   const std::string changed = corpus.write("web_train_1100.bin", packed({1}));
-  CHECK(corpus.data->changed_file() == changed);
   CHECK(has(input_error([&] { corpus.epoch(Use::training); }), changed + ": the file is cut short"));
 
   corpus.write("web_train_1100.bin", "?");
   corpus.open("", Use::evaluation);
-  CHECK(corpus.data->summary() == "3 test tokens");
+  CHECK(corpus.data->listing().summary == "3 test tokens");
 }
 
 TEST_CASE("evaluation scores every target once, and training drops what is short", "[data][tokens]") {
@@ -187,11 +164,11 @@ TEST_CASE("the end of a single file is held out as nanoGPT does it", "[data][tok
   Corpus corpus;
   const std::string path = corpus.write("val.txt", std::string(1'115'394, 'a'));
   corpus.open("data.path=" + path);
-  CHECK(corpus.data->summary() == "1,003,854 training and 111,540 test tokens");
+  CHECK(corpus.data->listing().summary == "1,003,854 training and 111,540 test tokens");
   CHECK(corpus.config.warnings.empty());
   corpus.write("val.txt", std::string(1000, 'a'));
   corpus.open("data.val_fraction=0.9 data.path=" + path, Use::evaluation);
-  CHECK(corpus.data->summary() == "900 test tokens");
+  CHECK(corpus.data->listing().summary == "900 test tokens");
   CHECK(has(corpus.config.warnings.at(0), "name its folder to score all of it"));
 }
 
@@ -327,7 +304,7 @@ TEST_CASE("the vocabulary and the tokenizer come from the model, or else from th
   corpus.write("tokenizer.json", own);
   corpus.open();
   CHECK(corpus.config.model.vocab_size == 100);
-  CHECK(tokenizer_files(corpus.config) == std::map<std::string, std::string>{{"tokenizer.json", own}});
+  CHECK(corpus.data->listing().tokenizer == std::map<std::string, std::string>{{"tokenizer.json", own}});
   corpus.open("model.vocab_size=128");
   CHECK(corpus.config.model.vocab_size == 128);
   corpus.write("tokenizer.json", R"({"model": {"vocab": {"a": -1}}})");
@@ -338,12 +315,12 @@ TEST_CASE("the vocabulary and the tokenizer come from the model, or else from th
   fs::create_symlink(corpus.write("blob", "{}"), model.path() + "/vocab.json");
   fs::create_symlink("missing", model.path() + "/merges.txt");
   corpus.open("model.vocab_size=128" + from_model);
-  CHECK(tokenizer_files(corpus.config) == std::map<std::string, std::string>{{"vocab.json", "{}"}});
+  CHECK(corpus.data->listing().tokenizer == std::map<std::string, std::string>{{"vocab.json", "{}"}});
 
   const std::string text = "data.path=" + corpus.write("a.txt", std::string(40, 'a'));
   CHECK(has(corpus.error(text + from_model), "a.txt: text is read as bytes, but the model has a tokenizer of its own"));
   corpus.open(text);
-  const auto bytes = tokenizer_files(corpus.config);
+  const auto bytes = corpus.data->listing().tokenizer;
   for (const char* entry : {R"("Ā": 0,)", R"("Ġ": 32,)", R"("a": 97,)", R"("Ń": 173)", R"("ÿ": 255,)"})
     CHECK(has(bytes.at("tokenizer.json"), entry));
   model.write("tokenizer.json", bytes.at("tokenizer.json"));

@@ -33,7 +33,7 @@ void check(const std::string& path) {
   const TokenFile file = inspect_token_file(path);
   check_index(file, {0, file.sequences});
   require(file.byte_of(file.tokens) == File::open(path).size(), "the tokens end where the file does");
-  const TokenStream stream = join_files({file}, true);
+  const TokenStream stream = join_files({file});
   std::vector<Index> tokens(stream.size());
   require(test::input_error([&] { stream.source->read(0, tokens); }) == "(no error)", "the tokens can be read");
   require(stream.largest_token({kLargestVocabulary, ""}) < kLargestVocabulary, "the tokens are in the vocabulary");

@@ -3,6 +3,7 @@
 #include <functional>
 
 #include "lib/engine/worker.hpp"
+#include "lib/models/model_folder.hpp"
 #include "lib/models/registry.hpp"
 #include "tests/support/helpers.hpp"
 
@@ -10,6 +11,13 @@ namespace vit::test {
 
 // On the fewest ranks that the layout allows.
 inline Job job_of(const std::string& words) { return make_job(config_of(words), std::nullopt); }
+
+// All of `ranks` call this.
+inline void open_data(Job& job, const World& ranks) {
+  job.source = stored_model(job.config);
+  job.data = job.task().open(job.config, {job.use, job.source}, ranks);
+  job.config = with_listing(job.config, job.data->listing());
+}
 
 // With its data open, as a launch needs it. All of `ranks` call this.
 inline Job open_job(const std::string& words, const World& ranks) {

@@ -6,7 +6,7 @@
 #include <utility>
 
 #include "lib/data/images/augment.hpp"
-#include "lib/data/images/on_threads.hpp"
+#include "lib/data/on_threads.hpp"
 
 namespace vit {
 namespace {
@@ -35,7 +35,7 @@ class ImageBatches final : public BatchSource {
 
   Index batches_per_epoch() const override { return batches_per_epoch_; }
   Index targets() const override { return dataset_.size(); }
-  bool may_find_damage() const override { return dataset_.decodes(); }
+  bool may_find_damage() const override { return config_.data.source == DataSource::files; }
   void keep_inputs_on(Backend& backend, Storage& home) override;
   void read(Index number, const Needs& needs_of, Batch& batch) override;
 

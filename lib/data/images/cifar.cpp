@@ -174,13 +174,6 @@ class JoinedBatches final : public Dataset {
     return words;
   }
 
-  std::optional<std::string> changed_file() const override {
-    for (const BatchFile& batch : batches_) {
-      if (batch.file.file->stamp() != batch.stamp) return batch.file.name;
-    }
-    return std::nullopt;
-  }
-
   bool operator==(const JoinedBatches& other) const {
     bool equal = size_ == other.size_;
     for (Index i = 0; equal && i < size_; ++i) equal = label(i) == other.label(i) && stored(i) == other.stored(i);
@@ -192,6 +185,9 @@ class JoinedBatches final : public Dataset {
     std::array<std::uint8_t, kImageBytes> pixels{};
     const Index batch = batch_of(index);
     batches_[batch].read(index - starts_[batch], pixels.data());
+    if (batches_[batch].file.file->stamp() != batches_[batch].stamp)
+      throw DataChanged(batches_[batch].file.name +
+                        " has changed since the job listed it, so nothing more is read from it");
     return pixels;
   }
 

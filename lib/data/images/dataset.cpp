@@ -10,13 +10,14 @@
 #include <set>
 
 #include "lib/base/error.hpp"
-#include "lib/config/run_files.hpp"
 #include "lib/data/images/cifar.hpp"
 #include "lib/data/images/image_folder.hpp"
 #include "lib/data/task.hpp"
 
 namespace vit {
 namespace {
+
+using Names = std::vector<std::string>;
 
 // The first images of each class, in their order. Each class gets one, and then its share.
 std::vector<Index> choose_images(const Dataset& dataset, Index classes, Index count) {
@@ -55,7 +56,7 @@ class Selection final : public Dataset {
   std::vector<std::uint64_t> fingerprint() const override {
     return size() > 0 ? whole_->fingerprint() : std::vector<std::uint64_t>{};
   }
-  std::optional<std::string> changed_file() const override { return whole_->changed_file(); }
+  std::vector<std::string> paths() const override { return whole_->paths(); }
   std::vector<std::string> replaced_files() const override { return whole_->replaced_files(); }
 
  private:
@@ -82,6 +83,7 @@ void hold_out_validation(ImageSplits& data, const Config& config) {
   }
   data.test = std::make_shared<Selection>(data.train, std::move(held), data.classes);
   data.train = std::make_shared<Selection>(data.train, std::move(kept), data.classes);
+  data.held_out = true;
 }
 
 void require_path(const Config& config) {
@@ -95,7 +97,7 @@ void require_path(const Config& config) {
 }
 
 // Returns what make(the config's source) does.
-ImageSplits open_source(Config& config, const World& world, Use use,
+ImageSplits open_source(const Config& config, const DataRequest& request, const World& world,
                         const std::function<ImageSplits(const ImageSplits&)>& make) {
   std::optional<ImageSplits> data;
   if (is_generated(config, world)) {
@@ -104,9 +106,9 @@ ImageSplits open_source(Config& config, const World& world, Use use,
   } else {
     world.together([&] { require_path(config); });
     data = open_cifar(config.data.path, Resize::of(config), world);
-    if (data && config.data.eval_split == EvalSplit::val) world.together([&] { hold_out_validation(*data, config); });
+    if (data && config.data.eval_split == DataSplit::val) world.together([&] { hold_out_validation(*data, config); });
   }
-  if (!data) data = open_image_folder(config, world, use);
+  if (!data) data = open_image_folder(config, request, world);
   if (data) {
     world.together([&] { data = make(*data); });
     return *data;
@@ -130,14 +132,14 @@ std::vector<int> find_labels(const std::vector<std::string>& names, const std::v
   return labels;
 }
 
-ImageSplits select(ImageSplits data, const Config& config, std::optional<Index> most_train_images) {
-  std::vector<int> labels = find_labels(data.label_names, config.label_names);
+ImageSplits select(ImageSplits data, const Config& config, const Names& known, std::optional<Index> most_train_images) {
+  std::vector<int> labels = find_labels(data.label_names, known);
   if (labels.empty()) {
     labels.resize(data.classes);
     std::iota(labels.begin(), labels.end(), 0);
   } else {
-    data.label_names = config.label_names;
-    data.classes = std::ssize(config.label_names);
+    data.label_names = known;
+    data.classes = std::ssize(known);
   }
   if (config.model.num_labels < data.classes) {
     throw InputError(
@@ -148,10 +150,10 @@ ImageSplits select(ImageSplits data, const Config& config, std::optional<Index> 
   return data;
 }
 
-ImageSplits select_for_training(const ImageSplits& whole, const Config& config) {
+ImageSplits select_for_training(const ImageSplits& whole, const Config& config, const Names& known) {
   if (whole.train->size() == 0)
     throw InputError(config.data.path + ": there is no image to train on, as train/CLASS/IMAGE");
-  ImageSplits data = select(whole, config, config.data.max_train_images);
+  ImageSplits data = select(whole, config, known, config.data.max_train_images);
   const ClassWeights weights = config.train.class_weights.value_or(ClassWeights{.balanced = true});
   if (!weights.balanced && std::ssize(weights.listed) != config.model.num_labels)
     throw InputError(fmt::format("{}, but {}", config.quote("train.class_weights"), config.quote("model.num_labels")));
@@ -165,15 +167,8 @@ ImageSplits select_for_training(const ImageSplits& whole, const Config& config) 
   return data;
 }
 
-bool user_gave_num_labels(const Config& config) {
-  const auto origin = config.origins.find("model.num_labels");
-  if (origin == config.origins.end()) return false;
-  return !config.model.init_from || origin->second != std::filesystem::path(*config.model.init_from) / kModelFile;
-}
-
 // If the model's own names are numbers, they are meant, and not the labels' places.
-std::optional<int> label_of_number(int number, const Config& config) {
-  const std::vector<std::string>& names = config.label_names;
+std::optional<int> label_of_number(int number, const Config& config, const Names& names) {
   const bool has_numbers = !names.empty() && label_number(names[0]).has_value();
   const Index label =
       has_numbers ? std::ranges::find(names, std::optional(number), label_number) - names.begin() : number;
@@ -181,51 +176,51 @@ std::optional<int> label_of_number(int number, const Config& config) {
 }
 
 // A class with no test image need not be known to the model. Folders that are named by number hold that label.
-ImageSplits select_for_testing(ImageSplits data, const Config& config) {
+ImageSplits select_for_testing(ImageSplits data, const Config& config, const Names& known) {
   std::set<int> tested;
   for (Index i = 0; i < data.test->size() && !data.label_names.empty(); ++i) tested.insert(data.test->label(i));
   std::vector<std::string> names;
   std::vector<int> numbers;
   for (const int label : tested) {
     const int number = label_number(names.emplace_back(data.label_names[label])).value_or(-1);
-    if (const std::optional<int> own = label_of_number(number, config)) numbers.push_back(*own);
+    if (const std::optional<int> own = label_of_number(number, config, known)) numbers.push_back(*own);
   }
-  std::vector<int> found = find_labels(names, config.label_names);
+  std::vector<int> found = find_labels(names, known);
   if (found.empty() && numbers.size() == names.size()) found = numbers;
   if (found.empty()) {
-    data.matched_by_number = !names.empty() && !config.label_names.empty();
-    return select(data, config, 0);
+    data.matched_by_number = !names.empty() && !known.empty();
+    return select(data, config, known, 0);
   }
   std::vector<int> labels(data.classes);
   for (std::size_t i = 0; const int label : tested) labels[label] = found[i++];
   data.train = std::make_shared<Selection>(data.train, 0, labels);
   data.test = std::make_shared<Selection>(data.test, config.data.max_test_images, labels);
-  data.label_names = config.label_names;
+  data.label_names = known;
   data.classes = config.model.num_labels;
   return data;
 }
 
-ImageSplits adopt(const ImageSplits& data, Config& config) {
-  if (config.model.num_labels != data.classes && !user_gave_num_labels(config)) {
+ImageSplits adopt(const ImageSplits& data, Config config, Names known) {
+  if (config.model.num_labels != data.classes && !config.given.contains("model.num_labels")) {
     config.model.num_labels = data.classes;
     config.origins["model.num_labels"] = "the classes of " + config.data.path;
-    config.label_names.clear();
+    known.clear();
   }
   // A pretrained head that has these very classes keeps their order.
-  const bool known = find_labels(data.label_names, config.label_names).size() == config.label_names.size();
-  if (!data.label_names.empty() && (!known || config.label_names.empty())) config.label_names = data.label_names;
-  return select_for_training(data, config);
+  const bool has_all = find_labels(data.label_names, known).size() == known.size();
+  if (!data.label_names.empty() && (!has_all || known.empty())) known = data.label_names;
+  ImageSplits chosen = select_for_training(data, config, known);
+  chosen.label_names = known;
+  return chosen;
 }
 
 }  // namespace
 
-ImageSplits open_test_images(Config& config, const World& world) {
-  return open_source(config, world, Use::evaluation,
-                     [&](const ImageSplits& data) { return select_for_testing(data, config); });
-}
-
-ImageSplits open_images(Config& config, const World& world) {
-  return open_source(config, world, Use::training, [&](const ImageSplits& data) { return adopt(data, config); });
+ImageSplits open_images(const Config& config, const DataRequest& request, const World& world) {
+  const Names known = std::ssize(request.model.classes) == config.model.num_labels ? request.model.classes : Names{};
+  return open_source(config, request, world, [&](const ImageSplits& data) {
+    return request.use == Use::training ? adopt(data, config, known) : select_for_testing(data, config, known);
+  });
 }
 
 std::string unnamed_label(std::size_t label) { return fmt::format("LABEL_{}", label); }
@@ -235,19 +230,17 @@ std::optional<int> label_number(const std::string& name) {
   return is_number ? std::optional(std::stoi(name)) : std::nullopt;
 }
 
-std::vector<std::string> all_label_names(const Config& config) {
-  std::vector<std::string> names = config.label_names;
+std::vector<std::string> all_label_names(std::vector<std::string> names, const Config& config) {
   while (std::ssize(names) < config.model.num_labels) names.push_back(unnamed_label(names.size()));
   names.resize(config.model.num_labels);
   return names;
 }
 
-Checksum checksum_of(const ImageSplits& data, Cover cover) {
+Checksum checksum_of(const ImageSplits& data) {
   std::vector<std::uint64_t> words;
   for (const Dataset* dataset : {data.train.get(), data.test.get()}) {
     words.push_back(dataset->size());
     for (Index i = 0; i < dataset->size(); ++i) words.push_back(dataset->label(i));
-    if (cover == Cover::labels) continue;
     for (const std::uint64_t word : dataset->fingerprint()) words.push_back(word);
   }
   return checksum(std::as_bytes(std::span(words)));

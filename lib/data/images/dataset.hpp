@@ -8,6 +8,7 @@
 #include "lib/base/checksum.hpp"
 #include "lib/comm/world.hpp"
 #include "lib/data/images/image.hpp"
+#include "lib/data/listing.hpp"
 
 namespace vit {
 
@@ -27,11 +28,11 @@ class Dataset {
   virtual bool decodes() const { return false; }
   virtual void check(Index /*index*/) const {}  // finds most such files, at a fraction of the cost
 
-  // Words that tell these images from others. Checkpoints depend on them, so docs/checkpoints.md defines them.
+  // Words that tell these images from others, unless each has a file.
   virtual std::vector<std::uint64_t> fingerprint() const { return {}; }
-
-  // A file that this rank has found to be written to since the data set was opened.
-  virtual std::optional<std::string> changed_file() const { return std::nullopt; }
+  virtual std::vector<std::string> paths() const {
+    return {};
+  }  // if each has; a selection gives those of the whole set
 
   // A message for each broken file that `read` has put another image in place of.
   virtual std::vector<std::string> replaced_files() const { return {}; }
@@ -45,23 +46,22 @@ struct ImageSplits {
   std::vector<std::string> warnings;
   std::string sources;             // of a folder's two sets, in words for the log
   bool matched_by_number = false;  // because the trained model does not know the classes' names
+  std::shared_ptr<const FileSet> files;
+  std::vector<std::string> skipped;
+  bool held_out = false;
 };
 
-// The config's images, at the model's size, for a model that is about to learn their classes. It sets
-// `Config::label_names`, and `model.num_labels` unless the user has given that. If the config already has the names of
-// all classes, they keep its order. All ranks call this, and throw together.
-ImageSplits open_images(Config& config, const World& world);
+// The config's images, at the model's size. For training, the classes are the data's, in the model's order if it has
+// the names of all. For evaluation they are the model's, and the training set is empty. All ranks call this, and throw
+// together.
+ImageSplits open_images(const Config& config, const DataRequest& request, const World& world);
 
-// The same for a trained model. The training set is empty, and a folder of images need not have one.
-ImageSplits open_test_images(Config& config, const World& world);
-
-enum class Cover : std::uint8_t { labels, labels_and_images };
-Checksum checksum_of(const ImageSplits& data, Cover cover);
+Checksum checksum_of(const ImageSplits& data);
 
 inline Index image_bytes(const Config& config) { return 3 * config.model.image_size * config.model.image_size; }
 
 // A name for each of the model's labels. One that has none is LABEL_n, as in transformers.
-std::vector<std::string> all_label_names(const Config& config);
+std::vector<std::string> all_label_names(std::vector<std::string> names, const Config& config);
 std::string unnamed_label(std::size_t label);
 
 std::optional<int> label_number(const std::string& name);  // if the name is nothing but digits

@@ -35,8 +35,7 @@ bool has_word(const std::string& name, std::string_view word) {
 // Several folders are the classes, unless a sound table groups the images in another way.
 LabelledSplit ClassFinder::classes_in(const FolderTree& folder, const FolderTree* parent, const std::string& word) {
   const bool may_be_classes = folder.folders.size() > 1 && labels_ != Labels::tables;
-  if (config_.data.folder_version == 1 || (may_be_classes && labels_ == Labels::folders))
-    return by_folders(folder, parent != nullptr);
+  if (may_be_classes && labels_ == Labels::folders) return by_folders(folder, parent != nullptr);
   try {
     LeftOut left_out;
     const std::optional<LabelledSplit> split = by_table(folder, parent, word, left_out);
@@ -61,8 +60,7 @@ void ClassFinder::follow(const LabelledSplit& training) {
 LabelledSplit ClassFinder::by_folders(const FolderTree& folder, bool is_split) {
   const std::vector<FolderTree>& inner = folder.folders;
   LabelledSplit split{{}, folder.path.empty() ? "./" : folder.path};
-  if (config_.data.folder_version > 1 && inner.size() == 1 && !known_.contains(inner[0].name))
-    split = classes_in(inner[0], nullptr, "");
+  if (inner.size() == 1 && !known_.contains(inner[0].name)) split = classes_in(inner[0], nullptr, "");
   if (split.classes.empty()) {
     split.source = folder.path.empty() ? "./" : folder.path;
     for (const FolderTree& one : inner) split.classes[one.name] = one.all_images();

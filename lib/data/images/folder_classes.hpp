@@ -15,8 +15,8 @@ struct LabelledSplit {
 
 class ClassFinder {
  public:
-  explicit ClassFinder(const Config& config)
-      : config_(config), known_(config.label_names.begin(), config.label_names.end()) {}
+  ClassFinder(const Config& config, const std::vector<std::string>& known)
+      : config_(config), known_(known.begin(), known.end()) {}
 
   // `parent` is null unless the folder is one of several splits, and `word` is then the split's, such as "train".
   LabelledSplit classes_in(const FolderTree& folder, const FolderTree* parent, const std::string& word);

@@ -19,8 +19,8 @@ using Names = std::vector<std::string_view>;
 
 Names training_names() { return {"train", "training"}; }
 
-Names scoring_names(EvalSplit preferred) {
-  if (preferred == EvalSplit::val) return {"val", "valid", "validation", "test", "testing"};
+Names scoring_names(std::optional<DataSplit> preferred) {
+  if (preferred == DataSplit::val) return {"val", "valid", "validation", "test", "testing"};
   return {"test", "testing", "val", "valid", "validation"};
 }
 
@@ -47,8 +47,8 @@ bool are_all_splits(const FolderTree& root, bool exactly) {
 int count_splits(const FolderSplits& splits) { return (splits.train.empty() ? 0 : 1) + (splits.test.empty() ? 0 : 1); }
 
 // The splits among the root's folders, by their whole names or by a word in them.
-FolderSplits named_splits(const FolderTree& root, bool exactly, const Config& config, Use use) {
-  ClassFinder finder(config);
+FolderSplits named_splits(const FolderTree& root, bool exactly, const Config& config, const DataRequest& request) {
+  ClassFinder finder(config, request.model.classes);
   std::set<const FolderTree*> taken;
   const auto next_split = [&](const Names& words) {
     for (const std::string_view word : words) {
@@ -66,8 +66,8 @@ FolderSplits named_splits(const FolderTree& root, bool exactly, const Config& co
   // A competition's test/unknown/ is no split to score. A trained model may know classes that `train` lacks.
   const auto is_shared = [&](const auto& one) {
     const bool is_models =
-        use == Use::evaluation && !config.trained_on_data && std::ranges::count(config.label_names, one.first) > 0;
-    return config.data.folder_version == 1 || train.classes.empty() || train.classes.contains(one.first) || is_models;
+        request.use == Use::evaluation && !request.is_own && std::ranges::count(request.model.classes, one.first) > 0;
+    return train.classes.empty() || train.classes.contains(one.first) || is_models;
   };
   std::vector<std::string> warnings;
   LabelledSplit test = next_split(scoring_names(config.data.eval_split));
@@ -83,22 +83,22 @@ FolderSplits named_splits(const FolderTree& root, bool exactly, const Config& co
   return {std::move(train.classes), std::move(test.classes), train.source, test.source, warnings};
 }
 
-FolderSplits in_any_form(const FolderTree& root, const Config& config, Use use) {
+FolderSplits in_any_form(const FolderTree& root, const Config& config, const DataRequest& request) {
   const FolderTree* only = root.folders.size() == 1 ? root.folders.data() : nullptr;
   if (only != nullptr && has_folder_named(*only, training_names()) && has_folder_named(*only, scoring_names({})))
-    return in_any_form(*only, config, use);
+    return in_any_form(*only, config, request);
 
-  FolderSplits exact = named_splits(root, true, config, use);
+  FolderSplits exact = named_splits(root, true, config, request);
   if (count_splits(exact) == 2) return exact;
   // One loose name alone, such as "bullet train", is more likely a class.
-  FolderSplits loose = named_splits(root, false, config, use);
+  FolderSplits loose = named_splits(root, false, config, request);
   if (count_splits(loose) == 2) return loose;
   if (count_splits(exact) == 1) return exact;
   if (count_splits(loose) == 1 && are_all_splits(root, false)) return loose;
 
-  ClassFinder finder(config);
+  ClassFinder finder(config, request.model.classes);
   LabelledSplit whole = finder.classes_in(root, nullptr, "");
-  if (only != nullptr && whole.source.starts_with(only->path)) return in_any_form(*only, config, use);
+  if (only != nullptr && whole.source.starts_with(only->path)) return in_any_form(*only, config, request);
   const bool are_splits =
       are_all_splits(root, true) || (are_all_splits(root, false) && has_folder_named(root, training_names()));
   if (are_splits && whole.classes.contains(root.folders.back().name)) {
@@ -113,16 +113,15 @@ FolderSplits in_any_form(const FolderTree& root, const Config& config, Use use) 
 }  // namespace
 
 // A folder beside the splits may be vast or unreadable, so the others are entered only if the splits are not enough.
-FolderSplits find_splits(const Config& config, Use use) {
+FolderSplits find_splits(const Config& config, const DataRequest& request) {
   const DataConfig& data = config.data;
   LeftOut left_out;
-  const FolderTree named = read_folder_tree(data.path, data.folder_version, left_out,
-                                            [](const std::string& name) { return names_a_split(name, true); });
+  const FolderTree named =
+      read_folder_tree(data.path, left_out, [](const std::string& name) { return names_a_split(name, true); });
   // Without the tables beside the splits, which may name images in the other folders.
-  FolderSplits splits = named_splits({.folders = named.folders}, true, config, use);
-  const bool are_enough = !splits.test.empty() && (use == Use::evaluation || !splits.train.empty());
-  if (data.folder_version > 1 && !are_enough)
-    splits = in_any_form(read_folder_tree(data.path, data.folder_version, left_out), config, use);
+  FolderSplits splits = named_splits({.folders = named.folders}, true, config, request);
+  const bool are_enough = !splits.test.empty() && (request.use == Use::evaluation || !splits.train.empty());
+  if (!are_enough) splits = in_any_form(read_folder_tree(data.path, left_out), config, request);
   std::ranges::move(left_out.warnings(), std::back_inserter(splits.warnings));
   return splits;
 }

@@ -3,7 +3,7 @@
 
 #include "lib/config/config.hpp"
 #include "lib/data/images/label_table.hpp"
-#include "lib/data/loader.hpp"
+#include "lib/data/listing.hpp"
 
 namespace vit {
 
@@ -17,7 +17,7 @@ struct FolderSplits {
 };
 
 // It has no image if the folder has none in classes. Throws InputError.
-FolderSplits find_splits(const Config& config, Use use);
+FolderSplits find_splits(const Config& config, const DataRequest& request);
 
 // Moves `fraction` of each class from `train` to `test`. The choice depends on the files' names alone.
 void hold_out(FolderSplits& splits, double fraction);

@@ -20,8 +20,7 @@ bool is_among(std::string_view name, std::initializer_list<std::string_view> nam
 
 class TreeReader {
  public:
-  TreeReader(fs::path root, Index version, LeftOut& left_out)
-      : root_(std::move(root)), version_(version), left_out_(left_out) {}
+  TreeReader(fs::path root, LeftOut& left_out) : root_(std::move(root)), left_out_(left_out) {}
 
   // Links may lead in a circle, so none is followed to a folder above it. Within one class of a split, which lies two
   // levels down, no folder is entered twice.
@@ -63,8 +62,7 @@ class TreeReader {
     if (is_among(ending, {".txt", ".json", ".xml"})) return;  // which may lie beside every image
     if (!is_among(ending, {".bmp", ".gif", ".pbm", ".pgm", ".ppm", ".tif", ".tiff", ".webp"}) && !starts_as_image(path))
       return;
-    version_ > 1 ? tree.images.push_back(path)
-                 : left_out_.add(root_ / path, "that data.folder_version 1 does not read");
+    tree.images.push_back(path);
   }
 
   bool starts_as_image(const std::string& path) const try {
@@ -74,7 +72,6 @@ class TreeReader {
   }
 
   fs::path root_;
-  Index version_;
   LeftOut& left_out_;
 };
 
@@ -95,9 +92,9 @@ std::vector<std::string> LeftOut::warnings() const {
   return lines;
 }
 
-FolderTree read_folder_tree(const std::string& root, Index version, LeftOut& left_out, const NameTest& enters) try {
+FolderTree read_folder_tree(const std::string& root, LeftOut& left_out, const NameTest& enters) try {
   std::set<fs::path> seen{fs::canonical(root)};
-  return TreeReader(root, version, left_out).read("", "", 0, seen, enters);
+  return TreeReader(root, left_out).read("", "", 0, seen, enters);
 } catch (const fs::filesystem_error& error) {
   throw InputError(error.path1().string() + ": cannot read: " + error.code().message());
 }

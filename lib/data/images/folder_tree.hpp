@@ -35,9 +35,9 @@ class LeftOut {
   std::map<std::string, std::set<std::string>> causes_;
 };
 
-// `version` is `data.folder_version`. Throws InputError if a folder cannot be read. Of the root's own folders, it
+// Throws InputError if a folder cannot be read. Of the root's own folders, it
 // enters only those that `enters` accepts, if that is given.
 using NameTest = std::function<bool(const std::string&)>;
-FolderTree read_folder_tree(const std::string& root, Index version, LeftOut& left_out, const NameTest& enters = {});
+FolderTree read_folder_tree(const std::string& root, LeftOut& left_out, const NameTest& enters = {});
 
 }  // namespace vit

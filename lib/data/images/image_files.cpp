@@ -1,27 +1,14 @@
 #include "lib/data/images/image_files.hpp"
 
-#include <atomic>
-#include <bit>
 #include <mutex>
 #include <nlohmann/json.hpp>
 #include <set>
 #include <thread>
 
-#include "lib/data/images/on_threads.hpp"
+#include "lib/data/on_threads.hpp"
 
 namespace vit {
 namespace {
-
-using Clock = std::chrono::system_clock;
-
-constexpr Index kUnknown = std::numeric_limits<Index>::min();
-
-// Another image nearly always compresses to another size, so the fingerprint has the contents of few files.
-constexpr Index kMostSampled = 1024;
-constexpr Index kSampledBytes = 65536;
-constexpr Index kMostReadByAll = 16;  // of those, so that a host with another copy of the folder is noticed
-
-Checksum sample(const std::string& path) { return checksum(Extent::open(path).text({0, kSampledBytes})); }
 
 constexpr Index kMostDecodedFirst = Index{256} << 20U;  // bytes; a larger set gets only the quick check before a run
 
@@ -48,20 +35,11 @@ std::map<Index, std::string> faults_in(Range images, Index threads, const std::f
 
 class ImageFiles final : public Dataset {
  public:
-  ImageFiles(ImageList list, const Config& config, const World& world)
+  ImageFiles(ImageList list, std::shared_ptr<const FileSet> files, const Config& config)
       : resize_(Resize::of(config)),
         skips_(config.data.skip_broken_images),
         list_(std::move(list)),
-        stride_(std::max<Index>(1, ceil_div(size(), kMostSampled))),
-        sizes_(size(), kUnknown),
-        times_(size(), kUnknown),
-        samples_(ceil_div(size(), stride_), kUnknown) {
-    world.together([&] { look_up(Range{0, size()}.share(world.size(), world.rank())); });
-    for (std::vector<Index>* facts : {&sizes_, &times_, &samples_}) {
-      if (!facts->empty()) world.max(*facts);
-    }
-    for (const Index size : sizes_) bytes_ += std::max<Index>(size, 0);
-  }
+        files_(std::move(files)) {}
 
   Index size() const final { return std::ssize(list_.paths); }
   int label(Index index) const override { return list_.labels[index]; }
@@ -85,27 +63,10 @@ class ImageFiles final : public Dataset {
 
   bool decodes() const override { return true; }
   void check(Index index) const override {
-    check_image(open(index), bytes_ <= kMostDecodedFirst ? Check::thorough : Check::quick);
+    check_image(open(index), files_->bytes() <= kMostDecodedFirst ? Check::thorough : Check::quick);
   }
 
-  std::vector<std::uint64_t> fingerprint() const override {
-    const Index own_stride = stride_ * ceil_div(std::ssize(samples_), kMostReadByAll);
-    std::vector<std::uint64_t> words;
-    for (Index i = 0; i < size(); ++i) {
-      words.push_back(sizes_[i]);
-      if (sizes_[i] == kUnknown) continue;  // `check` names it
-      if (i % own_stride == 0) {
-        words.push_back(sample(list_.paths[i]));
-      } else if (i % stride_ == 0) {
-        words.push_back(samples_[i / stride_]);
-      }
-    }
-    return words;
-  }
-
-  std::optional<std::string> changed_file() const override {
-    return changed_ < 0 ? std::nullopt : std::optional(list_.paths[changed_]);
-  }
+  std::vector<std::string> paths() const override { return list_.paths; }
 
   std::vector<std::string> replaced_files() const override {
     const std::scoped_lock lock(mutex_);
@@ -113,48 +74,34 @@ class ImageFiles final : public Dataset {
   }
 
  private:
-  void look_up(Range images) {
-    for (Index i = images.begin; i < images.end; ++i) {
-      const std::optional<FileStamp> stamp = stamp_of(list_.paths[i]);
-      if (!stamp) continue;
-      sizes_[i] = stamp->size;
-      times_[i] = stamp->modified.time_since_epoch().count();
-      if (i % stride_ == 0) samples_[i / stride_] = std::bit_cast<Index>(sample(list_.paths[i]));
-    }
-  }
-
-  // Each host may have a copy of its own, with times of its own, so only a time since the start shows a change.
   Extent open(Index index) const {
     Extent file = Extent::open(list_.paths[index]);
-    const auto [bytes, modified] = file.file->stamp();
-    if (bytes != sizes_[index] || (modified > opened_ && modified.time_since_epoch().count() != times_[index]))
-      changed_ = index;
+    files_->require_unchanged(std::ranges::lower_bound(files_->paths(), file.name) - files_->paths().begin(),
+                              *file.file);
     return file;
   }
 
   Resize resize_;
   bool skips_;
   ImageList list_;
-  Clock::time_point opened_ = Clock::now();
-  Index stride_;  // between the sampled files
-  std::vector<Index> sizes_;
-  std::vector<Index> times_;
-  std::vector<Index> samples_;
-  Index bytes_ = 0;
-  mutable std::atomic<Index> changed_ = -1;
+  std::shared_ptr<const FileSet> files_;
   mutable std::mutex mutex_;
   mutable std::set<std::string> replaced_;
 };
 
 }  // namespace
 
-std::shared_ptr<const Dataset> open_image_files(ImageList list, const Config& config, const World& world) {
-  return std::make_shared<ImageFiles>(std::move(list), config, world);
+std::shared_ptr<const Dataset> open_image_files(ImageList list, std::shared_ptr<const FileSet> files,
+                                                const Config& config) {
+  return std::make_shared<ImageFiles>(std::move(list), std::move(files), config);
 }
 
 ImageSplits unlabelled_images(const std::vector<std::string>& files, const Config& config, const World& world) {
-  return {.train = open_image_files({}, config, world),
-          .test = open_image_files({files, std::vector<int>(files.size())}, config, world)};
+  std::vector<std::string> sorted = files;
+  std::ranges::sort(sorted);
+  const auto listed = std::make_shared<const FileSet>(std::move(sorted), world);
+  return {.train = open_image_files({}, listed, config),
+          .test = open_image_files({files, std::vector<int>(files.size())}, listed, config)};
 }
 
 std::map<Index, std::string> find_broken_images(const std::vector<std::string>& paths, const Config& config,

@@ -11,8 +11,9 @@ struct ImageList {
   std::vector<int> labels;
 };
 
-// All ranks call this with lists of the same images, and each looks up its share of the files for all.
-std::shared_ptr<const Dataset> open_image_files(ImageList list, const Config& config, const World& world);
+// `files` has them all, in sorted order.
+std::shared_ptr<const Dataset> open_image_files(ImageList list, std::shared_ptr<const FileSet> files,
+                                                const Config& config);
 
 // These files as a test set, all with the label 0.
 ImageSplits unlabelled_images(const std::vector<std::string>& files, const Config& config, const World& world);

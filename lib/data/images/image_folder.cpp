@@ -20,11 +20,11 @@ namespace fs = std::filesystem;
 using Json = nlohmann::json;
 
 // As CBOR, since a file's name need not be UTF-8.
-FolderSplits list_once(const Config& config, const World& world, Use use) {
+FolderSplits list_once(const Config& config, const DataRequest& request, const World& world) {
   std::string bytes;
   world.together([&] {
     if (world.rank() != 0) return;
-    const auto own = fs::is_directory(config.data.path) ? find_splits(config, use) : FolderSplits{};
+    const auto own = fs::is_directory(config.data.path) ? find_splits(config, request) : FolderSplits{};
     Json::to_cbor(Json::array({own.train, own.test, own.train_source, own.test_source, own.warnings}), bytes);
   });
   world.broadcast(bytes);
@@ -42,8 +42,8 @@ void leave_out(FolderSplits& splits, const std::vector<std::string>& skipped) {
   }
 }
 
-// The config records them, so that a run that is resumed has the same images.
-void skip_broken(FolderSplits& splits, Config& config, const World& world, Use use) {
+std::vector<std::string> skip_broken(FolderSplits& splits, const Config& config, const World& world, Use use) {
+  std::vector<std::string> skipped;
   std::vector<std::string> images;
   std::vector<std::string> paths;
   for (const ImagesByClass* split : {&splits.train, &splits.test}) {
@@ -53,25 +53,20 @@ void skip_broken(FolderSplits& splits, Config& config, const World& world, Use u
   paths.reserve(images.size());
   for (const std::string& image : images) paths.push_back(fs::path(config.data.path) / image);
   for (const auto& [index, fault] : find_broken_images(paths, config, world)) {
-    config.data.skipped_images.push_back(images[index]);
+    skipped.push_back(images[index]);
     splits.warnings.push_back(fault + "; it is skipped");
   }
-  constexpr std::size_t kMostBytes = 900'000;  // of the 1 MiB that a config may have
-  if (config.show("data.skipped_images").size() > kMostBytes) {
-    throw InputError(fmt::format("{} has {}, which is too many to skip. One is {}", config.data.path,
-                                 counted(std::ssize(config.data.skipped_images), "broken image"),
-                                 splits.warnings.back()));
-  }
-  leave_out(splits, config.data.skipped_images);
+  leave_out(splits, skipped);
+  return skipped;
 }
 
-std::vector<std::string> classes_of(const FolderSplits& splits, Index version) {
+std::vector<std::string> classes_of(const FolderSplits& splits) {
   std::set<std::string> all;
   for (const ImagesByClass* split : {&splits.train, &splits.test}) {
     for (const auto& [name, images] : *split) all.insert(name);
   }
   std::vector<std::string> names(all.begin(), all.end());
-  if (version > 1 && std::ranges::all_of(names, [](const auto& name) { return label_number(name).has_value(); }))
+  if (std::ranges::all_of(names, [](const auto& name) { return label_number(name).has_value(); }))
     std::ranges::sort(names, {}, [](const std::string& name) { return std::pair(label_number(name), name); });
   return names;
 }
@@ -107,14 +102,17 @@ ImageList with_labels(const fs::path& root, const ImagesByClass& split, const st
 
 }  // namespace
 
-std::optional<ImageSplits> open_image_folder(Config& config, const World& world, Use use) {
+std::optional<ImageSplits> open_image_folder(const Config& config, const DataRequest& request, const World& world) {
+  const Use use = request.use;
   const std::string& path = config.data.path;
-  FolderSplits splits = list_once(config, world, use);
+  FolderSplits splits = list_once(config, request, world);
   if (splits.train.empty() && splits.test.empty()) return std::nullopt;
   const bool has_split = !splits.test.empty();
   leave_out(splits, config.data.skipped_images);
-  if (config.data.skip_broken_images && !config.continues_run) skip_broken(splits, config, world, use);
-  if (!has_split && use == Use::evaluation && !config.trained_on_data) {
+  leave_out(splits, request.skipped);
+  const std::vector<std::string> skipped =
+      config.data.skip_broken_images && !request.is_own ? skip_broken(splits, config, world, use) : request.skipped;
+  if (!has_split && use == Use::evaluation && !request.is_own) {
     std::swap(splits.train, splits.test);
     splits.test_source = "all of " + splits.train_source;
   } else if (!has_split) {
@@ -122,22 +120,29 @@ std::optional<ImageSplits> open_image_folder(Config& config, const World& world,
   }
   if (splits.test.empty())
     throw InputError(path + ": there is no image to score, and no class has two so that one could be held out");
-  if (use == Use::training && splits.train.size() == 1 && config.data.folder_version > 1) {
+  if (use == Use::training && splits.train.size() == 1) {
     throw InputError(
         fmt::format("{}: there is only one class to train on, {}, and a classifier needs two. Each class needs a "
                     "folder of its own, or a label in metadata.csv",
                     path, printable(splits.train.begin()->first)));
   }
 
-  const std::vector<std::string> classes = classes_of(splits, config.data.folder_version);
+  const std::vector<std::string> classes = classes_of(splits);
   warn_of_classes(splits, classes, path);
   ImageSplits data{.classes = std::ssize(classes), .warnings = splits.warnings};
+  data.skipped = skipped;
+  data.held_out = !has_split && (use == Use::training || request.is_own);
   data.sources =
       (use == Use::training ? "trains on " + splits.train_source + " and " : "") + "scores " + splits.test_source;
   for (const std::string& name : classes) data.label_names.push_back(is_utf8(name) ? name : printable(name));
-  data.train =
-      open_image_files(use == Use::training ? with_labels(path, splits.train, classes) : ImageList{}, config, world);
-  data.test = open_image_files(with_labels(path, splits.test, classes), config, world);
+  const ImageList train = with_labels(path, splits.train, classes);
+  const ImageList test = with_labels(path, splits.test, classes);
+  std::vector<std::string> paths = train.paths;
+  paths.insert(paths.end(), test.paths.begin(), test.paths.end());
+  std::ranges::sort(paths);
+  data.files = std::make_shared<const FileSet>(std::move(paths), world);
+  data.train = open_image_files(use == Use::training ? train : ImageList{}, data.files, config);
+  data.test = open_image_files(test, data.files, config);
   return data;
 }
 

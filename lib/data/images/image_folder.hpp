@@ -6,7 +6,7 @@
 namespace vit {
 
 // The images of the folder `data.path`, or nothing if it has none in classes. For evaluation the training set is empty.
-// All ranks call this, and only rank 0 lists the folder. It adds the broken images that it skips to the config.
-std::optional<ImageSplits> open_image_folder(Config& config, const World& world, Use use);
+// All ranks call this, and only rank 0 lists the folder.
+std::optional<ImageSplits> open_image_folder(const Config& config, const DataRequest& request, const World& world);
 
 }  // namespace vit

@@ -35,28 +35,25 @@ std::string class_sizes(const ImageSplits& splits) {
   return text;
 }
 
+std::string summary_of(const ImageSplits& splits) {
+  const std::string sources = splits.sources.empty() ? "" : "\nsplits   " + escape_line(splits.sources);
+  if (splits.train->size() == 0) return counted(splits.test->size(), "test image") + sources;
+  return fmt::format("{} training and {} test images{}{}", format_count(splits.train->size()),
+                     format_count(splits.test->size()), sources, sources.empty() ? "" : class_sizes(splits));
+}
+
 class ImageData final : public Data {
  public:
-  explicit ImageData(ImageSplits splits) : splits_(std::move(splits)) {}
+  ImageData(ImageSplits splits, Listing listing) : Data(std::move(listing)), splits_(std::move(splits)) {}
 
-  std::string summary() const override {
-    const std::string sources = splits_.sources.empty() ? "" : "\nsplits   " + escape_line(splits_.sources);
-    if (splits_.train->size() == 0) return counted(splits_.test->size(), "test image") + sources;
-    return fmt::format("{} training and {} test images{}{}", format_count(splits_.train->size()),
-                       format_count(splits_.test->size()), sources, sources.empty() ? "" : class_sizes(splits_));
-  }
-
-  Checksum checksum() const override { return checksum_of(splits_, Cover::labels_and_images); }
-  std::optional<Checksum> targets_checksum() const override {
-    return splits_.sources.empty() ? std::nullopt : std::optional(checksum_of(splits_, Cover::labels));
-  }
+  const ImageSplits& splits() const { return splits_; }
 
   std::unique_ptr<BatchSource> batches(const Config& config, Use use, Index threads) const override {
     return image_batches(use == Use::training ? *splits_.train : *splits_.test, config, use, threads);
   }
 
   std::unique_ptr<Scorer> scorer(const Config& config) const override {
-    return make_confusion_matrix(*splits_.test, all_label_names(config));
+    return make_confusion_matrix(*splits_.test, all_label_names(listing().classes, config));
   }
 
   std::vector<std::string> check(const World& world, Index threads) const override {
@@ -74,11 +71,6 @@ class ImageData final : public Data {
     return files;
   }
 
-  std::optional<std::string> changed_file() const override {
-    const std::optional<std::string> file = splits_.train->changed_file();
-    return file ? file : splits_.test->changed_file();
-  }
-
  private:
   ImageSplits splits_;
 };
@@ -91,16 +83,28 @@ class ImageClassification final : public Task {
     return {.input_bytes = image_bytes(config), .logits = config.model.num_labels};
   }
 
-  std::shared_ptr<const Data> open(Config& config, const World& world, Use use) const override {
-    ImageSplits splits = use == Use::training ? open_images(config, world) : open_test_images(config, world);
-    if (config.label_names.empty()) config.label_names = splits.label_names;
+  std::shared_ptr<const Data> open(const Config& config, const DataRequest& request,
+                                   const World& world) const override {
+    ImageSplits splits = open_images(config, request, world);
+    Listing listing{.files = splits.files,
+                    .scored = splits.held_out ? DataSplit::val : config.data.eval_split.value_or(DataSplit::test),
+                    .held_out = splits.held_out,
+                    .classes = splits.matched_by_number ? request.model.classes : splits.label_names,
+                    .skipped = splits.skipped,
+                    .summary = summary_of(splits),
+                    .warnings = splits.warnings};
+    world.together([&] { listing.checksum = checksum_of(splits); });
+    if (request.use == Use::training && !config.given.contains("model.num_labels"))
+      listing.sizes = {{"model.num_labels",
+                        "the classes of " + config.data.path,
+                        Setting::Form::scalar,
+                        {std::to_string(splits.classes)}}};
     if (splits.matched_by_number) {
-      config.warnings.push_back(
+      listing.warnings.push_back(
           fmt::format("the model has no labels named as all the classes of {}, so they are matched by their numbers",
                       config.data.path));
     }
-    config.warnings.insert(config.warnings.end(), splits.warnings.begin(), splits.warnings.end());
-    return image_data(std::move(splits));
+    return std::make_shared<ImageData>(std::move(splits), std::move(listing));
   }
 
   std::optional<Index> known_train_samples(const Config& config) const override {
@@ -117,6 +121,10 @@ const Task& image_classification() {
   return task;
 }
 
-std::shared_ptr<const Data> image_data(ImageSplits splits) { return std::make_shared<ImageData>(std::move(splits)); }
+std::shared_ptr<const Data> image_data(ImageSplits splits) {
+  return std::make_shared<ImageData>(std::move(splits), Listing{});
+}
+
+const ImageSplits& image_splits(const Data& data) { return dynamic_cast<const ImageData&>(data).splits(); }
 
 }  // namespace vit

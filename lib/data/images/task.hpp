@@ -9,5 +9,6 @@ namespace vit {
 const Task& image_classification();
 
 std::shared_ptr<const Data> image_data(ImageSplits splits);
+const ImageSplits& image_splits(const Data& data);  // which this task has opened
 
 }  // namespace vit

@@ -18,31 +18,31 @@ namespace fs = std::filesystem;
 
 constexpr const char* kHowToTokenize = "scripts/tokenize_text.py makes token files from .jsonl and .txt";
 
-enum class Split : std::uint8_t { unnamed, train, validation, test };
+enum class NamedSplit : std::uint8_t { unnamed, train, validation, test };
 
 bool is_among(std::string_view word, std::initializer_list<std::string_view> words) {
   return std::ranges::find(words, word) != words.end();
 }
 
 // A word is a run of letters, so "fineweb_train_01" names a split and "constraints" does not.
-std::set<Split> splits_named(const std::string& name) {
-  std::set<Split> splits;
+std::set<NamedSplit> splits_named(const std::string& name) {
+  std::set<NamedSplit> splits;
   std::string word;
   for (const char letter : lower_case(name) + '.') {
     if (letter >= 'a' && letter <= 'z') {
       word += letter;
       continue;
     }
-    if (is_among(word, {"train", "training"})) splits.insert(Split::train);
-    if (is_among(word, {"val", "valid", "validation", "dev", "eval"})) splits.insert(Split::validation);
-    if (is_among(word, {"test", "testing"})) splits.insert(Split::test);
+    if (is_among(word, {"train", "training"})) splits.insert(NamedSplit::train);
+    if (is_among(word, {"val", "valid", "validation", "dev", "eval"})) splits.insert(NamedSplit::validation);
+    if (is_among(word, {"test", "testing"})) splits.insert(NamedSplit::test);
     word.clear();
   }
   return splits;
 }
 
 // The files that hold tokens and those that hold text, as paths from the top folder.
-struct Listing {
+struct FoundFiles {
   std::set<std::string> tokens;
   std::set<std::string> texts;
 
@@ -73,25 +73,25 @@ struct Listing {
 
 SplitPaths find_in_folder(const fs::path& folder) {
   const auto refuse = [&](const std::string& cause) { throw InputError(folder.string() + ": " + cause); };
-  Listing listing;
+  FoundFiles listing;
   listing.add_folder(folder, "");
   if (listing.tokens.contains("data_batch_1.bin")) refuse("this holds CIFAR's images, and the model needs tokens");
   const std::set<std::string>& names = listing.tokens.empty() ? listing.texts : listing.tokens;
   if (names.empty()) refuse(fmt::format("there is no .bin file of tokens and no .txt file; {}", kHowToTokenize));
 
-  std::map<Split, std::vector<std::string>> paths;
+  std::map<NamedSplit, std::vector<std::string>> paths;
   for (const std::string& name : names) {
-    const std::set<Split> splits = splits_named(name.substr(0, name.find('/')));
+    const std::set<NamedSplit> splits = splits_named(name.substr(0, name.find('/')));
     if (splits.size() > 1) refuse(fmt::format("the name of {} says more than one split; rename it", printable(name)));
-    paths[splits.empty() ? Split::unnamed : *splits.begin()].push_back(folder / name);
+    paths[splits.empty() ? NamedSplit::unnamed : *splits.begin()].push_back(folder / name);
   }
-  if (paths.contains(Split::train) && paths.contains(Split::unnamed)) {
-    const auto first = [&](Split split) { return printable(fs::path(paths[split][0]).filename().string()); };
+  if (paths.contains(NamedSplit::train) && paths.contains(NamedSplit::unnamed)) {
+    const auto first = [&](NamedSplit split) { return printable(fs::path(paths[split][0]).filename().string()); };
     refuse(fmt::format("{} is to train on, but the name of {} says no split; put train or val in it, or move it away",
-                       first(Split::train), first(Split::unnamed)));
+                       first(NamedSplit::train), first(NamedSplit::unnamed)));
   }
-  const Split train = paths.contains(Split::train) ? Split::train : Split::unnamed;
-  const Split test = paths.contains(Split::validation) ? Split::validation : Split::test;
+  const NamedSplit train = paths.contains(NamedSplit::train) ? NamedSplit::train : NamedSplit::unnamed;
+  const NamedSplit test = paths.contains(NamedSplit::validation) ? NamedSplit::validation : NamedSplit::test;
   return {folder, paths[train], paths[test]};
 }
 
@@ -112,8 +112,8 @@ SplitPaths find_token_files(const std::string& path) {
 }
 
 bool names_a_test_split(const std::string& name) {
-  const std::set<Split> splits = splits_named(name);
-  return !splits.empty() && !splits.contains(Split::train);
+  const std::set<NamedSplit> splits = splits_named(name);
+  return !splits.empty() && !splits.contains(NamedSplit::train);
 }
 
 }  // namespace vit

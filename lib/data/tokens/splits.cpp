@@ -47,26 +47,26 @@ struct Survey {
   }
 };
 
-void require_model_of_bytes(const Config& config) {
-  if (!config.model.init_from) return;
-  if (const std::optional<std::string> tokenizer = find_subword_tokenizer(*config.model.init_from)) {
+void require_model_of_bytes(const Config& config, const std::string& model) {
+  if (model.empty()) return;
+  if (const std::optional<std::string> tokenizer = find_subword_tokenizer(model)) {
     throw InputError(
         fmt::format("{}: text is read as bytes, but the model has a tokenizer of its own, {}. Make its tokens with "
                     "scripts/tokenize_text.py --tokenizer {}",
-                    config.data.path, *tokenizer, *config.model.init_from));
+                    config.data.path, *tokenizer, model));
   }
 }
 
-void require_same_tokenizer(const Config& config, const std::string& of_data) {
-  if (!config.model.init_from) return;
-  const std::string of_model = fs::path(*config.model.init_from) / kTokenizerJson;
+void require_same_tokenizer(const std::string& model, const std::string& of_data) {
+  if (model.empty()) return;
+  const std::string of_model = fs::path(model) / kTokenizerJson;
   if (!stamp_of(of_model) || have_same_vocabulary(of_data, of_model)) return;
   throw InputError(fmt::format(
       "{} and {} number their tokens differently. Make the data again with scripts/tokenize_text.py --tokenizer {}",
-      of_data, of_model, *config.model.init_from));
+      of_data, of_model, model));
 }
 
-Survey survey_files(const Config& config, Use use) {
+Survey survey_files(const Config& config, Use use, const std::string& model) {
   const std::string& path = config.data.path;
   if (std::error_code error; !fs::exists(path, error) && !error && !stamp_of(path + ".bin")) {
     throw InputError(
@@ -86,9 +86,9 @@ Survey survey_files(const Config& config, Use use) {
   for (const std::string& file : paths.test) survey.test.push_back(inspect_token_file(file));
 
   const std::string tokenizer = fs::path(paths.folder) / kTokenizerJson;
-  if (!paths.is_text() && stamp_of(tokenizer)) require_same_tokenizer(config, tokenizer);
+  if (!paths.is_text() && stamp_of(tokenizer)) require_same_tokenizer(model, tokenizer);
   if (paths.is_text()) {
-    require_model_of_bytes(config);
+    require_model_of_bytes(config, model);
     survey.vocabulary = kByteVocabulary;
     survey.vocabulary_origin = "the bytes of " + path;
   } else if (!config.model.vocab_size && stamp_of(tokenizer)) {
@@ -123,10 +123,9 @@ Index scan_vocabulary(const TokenSplits& data, const World& world) {
   return largest + 1;
 }
 
-void adopt_vocabulary(Config& config, Index size, const std::string& origin) {
-  if (config.model.vocab_size) return;
-  config.model.vocab_size = size;
-  config.origins["model.vocab_size"] = origin;
+void adopt_vocabulary(const Config& config, Listing& listing, Index size, const std::string& origin) {
+  if (!config.model.vocab_size)
+    listing.sizes = {{"model.vocab_size", origin, Setting::Form::scalar, {std::to_string(size)}}};
 }
 
 TokenSplits hold_out(const TokenStream& all, double fraction) {
@@ -149,18 +148,20 @@ void require_a_batch(const TokenStream& train, const Config& config) {
                                length));
 }
 
-TokenSplits generate(Config& config, Use use) {
-  adopt_vocabulary(config, kByteVocabulary, "the generated tokens");
+TokenSplits generate(const Config& config, Use use) {
+  Listing listing;
+  adopt_vocabulary(config, listing, kByteVocabulary, "the generated tokens");
   const Index test = kGeneratedTestSamples * config.sequence_length() + 1;
   const Index train = generated_samples(config) * config.sequence_length() + 1;
-  const TokenStream all = generate_tokens(*config.model.vocab_size, test + train);
-  return {all.part({test, use == Use::training ? all.size() : test}), all.part({0, test})};
+  const TokenStream all = generate_tokens(config.model.vocab_size.value_or(kByteVocabulary), test + train);
+  return {all.part({test, use == Use::training ? all.size() : test}), all.part({0, test}), listing};
 }
 
-TokenSplits open_files(Config& config, const World& world, Use use) {
+TokenSplits open_files(const Config& config, const DataRequest& request, const World& world) {
+  const Use use = request.use;
   Survey survey;
   world.together([&] {
-    if (world.rank() == 0) survey = survey_files(config, use);
+    if (world.rank() == 0) survey = survey_files(config, use, request.model.folder);
   });
   survey.broadcast(world);
   world.together([&] {
@@ -168,36 +169,44 @@ TokenSplits open_files(Config& config, const World& world, Use use) {
     check_indexes(survey.test, world);
   });
 
-  TokenSplits all{join_files(survey.train, world.rank() == 0), join_files(survey.test, world.rank() == 0)};
+  std::vector<std::string> paths;
+  for (const std::vector<TokenFile>* split : {&survey.train, &survey.test}) {
+    for (const TokenFile& file : *split) paths.push_back(file.path);
+  }
+  std::ranges::sort(paths);
+  const auto files = std::make_shared<const FileSet>(paths, world);
+  TokenSplits all{join_files(survey.train, files), join_files(survey.test, files)};
   const bool holds_out = survey.test.empty();
   const std::string& first_file = (holds_out ? survey.train : survey.test)[0].path;
   if (holds_out && all.train.size() == 0) throw InputError(first_file + ": the file is empty");
   if (holds_out) all = hold_out(all.train, config.data.val_fraction);
+  all.listing = {.files = files, .scored = DataSplit::val, .held_out = holds_out};
   if (all.test.size() < 2) {
     throw InputError(fmt::format("{}: scoring needs at least 2 tokens, and the test split has {}{}",
                                  holds_out ? config.data.path : first_file, all.test.size(),
                                  holds_out ? " when " + config.quote("data.val_fraction") : ""));
   }
   if (holds_out && use == Use::evaluation && names_a_test_split(fs::path(first_file).filename())) {
-    config.warnings.push_back(fmt::format("{}, so only the end of {} is scored; name its folder to score all of it",
-                                          config.quote("data.val_fraction"), config.data.path));
+    all.listing.warnings.push_back(
+        fmt::format("{}, so only the end of {} is scored; name its folder to score all of it",
+                    config.quote("data.val_fraction"), config.data.path));
   }
   if (is_text_file(first_file) && config.model.init_from && config.model.vocab_size > kByteVocabulary) {
-    config.warnings.push_back(
+    all.listing.warnings.push_back(
         fmt::format("{} is read as bytes, although {}", config.data.path, config.quote("model.vocab_size")));
   }
   if (use == Use::training) require_a_batch(all.train, config);
-  if (survey.vocabulary > 0) adopt_vocabulary(config, survey.vocabulary, survey.vocabulary_origin);
-  if (!config.model.vocab_size)
-    adopt_vocabulary(config, scan_vocabulary(all, world), "the largest token of " + config.data.path);
+  if (survey.vocabulary > 0) adopt_vocabulary(config, all.listing, survey.vocabulary, survey.vocabulary_origin);
+  if (!config.model.vocab_size && survey.vocabulary == 0)
+    adopt_vocabulary(config, all.listing, scan_vocabulary(all, world), "the largest token of " + config.data.path);
   if (use == Use::evaluation) all.train = {};
   return all;
 }
 
 }  // namespace
 
-TokenSplits open_tokens(Config& config, const World& world, Use use) {
-  return is_generated(config, world) ? generate(config, use) : open_files(config, world, use);
+TokenSplits open_tokens(const Config& config, const DataRequest& request, const World& world) {
+  return is_generated(config, world) ? generate(config, request.use) : open_files(config, request, world);
 }
 
 }  // namespace vit

@@ -9,10 +9,11 @@ namespace vit {
 struct TokenSplits {
   TokenStream train;  // empty for evaluation
   TokenStream test;
+  Listing listing;
 };
 
-// As Task::open. Afterwards `model.vocab_size` is set, and each split that is needed fills a batch.
-TokenSplits open_tokens(Config& config, const World& world, Use use);
+// As Task::open. Each split that is needed fills a batch.
+TokenSplits open_tokens(const Config& config, const DataRequest& request, const World& world);
 
 // For `data.source: generated`.
 inline Index generated_samples(const Config& config) { return std::max(kGeneratedSamples, config.train.batch_size); }

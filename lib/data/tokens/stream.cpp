@@ -14,11 +14,9 @@ namespace {
 // Files are read and not mapped: the resident size stays flat, and a file that shrinks is an error and no SIGBUS.
 class JoinedFiles final : public TokenSource {
  public:
-  JoinedFiles(std::vector<TokenFile> files, bool watch_all) : files_(std::move(files)), stamps_(files_.size()) {
-    for (std::size_t i = 0; i < files_.size(); ++i) {
-      starts_.push_back(starts_.back() + files_[i].tokens);
-      if (watch_all) stamps_[i] = stamp_of(files_[i].path);
-    }
+  JoinedFiles(std::vector<TokenFile> files, std::shared_ptr<const FileSet> listed)
+      : files_(std::move(files)), listed_(std::move(listed)) {
+    for (const TokenFile& file : files_) starts_.push_back(starts_.back() + file.tokens);
   }
 
   Index size() const { return starts_.back(); }
@@ -27,7 +25,11 @@ class JoinedFiles final : public TokenSource {
     while (!into.empty()) {
       const Index file = file_at(first);
       const Index count = std::min(std::ssize(into), starts_[file + 1] - first);
-      files_[file].read(*open(file), first - starts_[file], into.first(count));
+      const std::shared_ptr<const File> opened = open(file);
+      files_[file].read(*opened, first - starts_[file], into.first(count));
+      if (listed_)
+        listed_->require_unchanged(
+            std::ranges::lower_bound(listed_->paths(), opened->path()) - listed_->paths().begin(), *opened);
       first += count;
       into = into.subspan(count);
     }
@@ -39,14 +41,6 @@ class JoinedFiles final : public TokenSource {
     return fmt::format("{}: token {}, at byte {},", files_[file].path, token, files_[file].byte_of(token));
   }
 
-  std::optional<std::string> changed_file() const override {
-    const std::scoped_lock lock(mutex_);
-    for (std::size_t i = 0; i < files_.size(); ++i) {
-      if (stamps_[i] && stamp_of(files_[i].path) != stamps_[i]) return files_[i].path;
-    }
-    return std::nullopt;
-  }
-
  private:
   static constexpr Index kMostOpen = 32;
 
@@ -56,14 +50,13 @@ class JoinedFiles final : public TokenSource {
     const std::scoped_lock lock(mutex_);
     std::shared_ptr<const File>& slot = open_[file % kMostOpen];
     if (!slot || slot->path() != files_[file].path) slot = std::make_shared<const File>(File::open(files_[file].path));
-    if (!stamps_[file]) stamps_[file] = slot->stamp();
     return slot;
   }
 
   std::vector<TokenFile> files_;
+  std::shared_ptr<const FileSet> listed_;
   std::vector<Index> starts_{0};  // each file's first position, and then the end
-  mutable std::mutex mutex_;      // for the two below
-  mutable std::vector<std::optional<FileStamp>> stamps_;
+  mutable std::mutex mutex_;      // for the one below
   mutable std::array<std::shared_ptr<const File>, kMostOpen> open_;
 };
 
@@ -112,8 +105,8 @@ Index TokenStream::largest_token(const Vocabulary& vocabulary) const {
   return largest;
 }
 
-TokenStream join_files(std::vector<TokenFile> files, bool watch_all) {
-  const auto source = std::make_shared<JoinedFiles>(std::move(files), watch_all);
+TokenStream join_files(std::vector<TokenFile> files, std::shared_ptr<const FileSet> listed) {
+  const auto source = std::make_shared<JoinedFiles>(std::move(files), std::move(listed));
   return {source, {0, source->size()}};
 }
 

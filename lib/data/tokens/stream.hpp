@@ -5,6 +5,7 @@
 #include <optional>
 #include <vector>
 
+#include "lib/data/file_set.hpp"
 #include "lib/data/tokens/token_file.hpp"
 
 namespace vit {
@@ -19,7 +20,6 @@ class TokenSource {
 
   virtual void read(Index first, std::span<Index> into) const = 0;
   virtual std::string place(Index position) const = 0;  // for messages, such as "a.bin: token 7, at byte 14,"
-  virtual std::optional<std::string> changed_file() const { return std::nullopt; }
 };
 
 // The tokens that are allowed, and why.
@@ -43,9 +43,9 @@ struct TokenStream {
   Index largest_token(const Vocabulary& vocabulary) const;
 };
 
-// The files' tokens, one file after the other. Only a few files are open at a time. `changed_file` looks at those that
-// have been read, or with `watch_all` at every one.
-TokenStream join_files(std::vector<TokenFile> files, bool watch_all);
+// The files' tokens, one file after the other. Only a few files are open at a time. If they are `listed`, in sorted
+// order, a read from one that has changed throws.
+TokenStream join_files(std::vector<TokenFile> files, std::shared_ptr<const FileSet> listed = {});
 
 // Runs of tokens that count upwards from a random start. They are the same on every machine and for every seed.
 TokenStream generate_tokens(Index vocabulary, Index count);

@@ -13,35 +13,21 @@
 namespace vit {
 namespace {
 
-// Checkpoints hold the result, so this can never change. docs/token_data.md defines it.
-Checksum checksum_of(const TokenSplits& data) {
-  constexpr Index kRuns = 64;
-  constexpr Index kRunLength = 1024;
-  std::vector<Index> words;
-  for (const TokenStream& stream : {data.train, data.test}) {
-    words.push_back(stream.size());
-    const Index length = std::min(kRunLength, stream.size());
-    for (Index run = 0; run < kRuns && length > 0; ++run) {
-      words.resize(words.size() + length);
-      const Index first = run * (stream.size() - length) / (kRuns - 1);
-      stream.source->read(stream.range.begin + first, std::span(words).last(length));
-    }
+FileTexts tokenizer_files(const Config& config, const StoredModel& model) {
+  if (!model.folder.empty()) {
+    if (FileTexts files = read_tokenizer_files(model.folder); !files.empty()) return files;
   }
-  return checksum(std::as_bytes(std::span(words)));
+  if (config.data.source == DataSource::generated) return {};
+  const SplitPaths paths = find_token_files(config.data.path);
+  return paths.is_text() ? byte_tokenizer_files() : read_tokenizer_files(paths.folder);
 }
 
 class TokenData final : public Data {
  public:
   TokenData(TokenSplits splits, Vocabulary vocabulary)
-      : splits_(std::move(splits)), vocabulary_(std::move(vocabulary)), checksum_(checksum_of(splits_)) {}
+      : Data(std::move(splits.listing)), splits_{splits.train, splits.test}, vocabulary_(std::move(vocabulary)) {}
 
-  std::string summary() const override {
-    if (splits_.train.size() == 0) return counted(splits_.test.size(), "test token");
-    return fmt::format("{} training and {} test tokens", format_count(splits_.train.size()),
-                       format_count(splits_.test.size()));
-  }
-
-  Checksum checksum() const override { return checksum_; }
+  const TokenSplits& splits() const { return splits_; }
 
   std::unique_ptr<BatchSource> batches(const Config& config, Use use, Index /*threads*/) const override {
     return token_batches(use == Use::training ? splits_.train : splits_.test, vocabulary_, config, use);
@@ -57,15 +43,9 @@ class TokenData final : public Data {
     return {};
   }
 
-  std::optional<std::string> changed_file() const override {
-    std::optional<std::string> file = splits_.test.source->changed_file();
-    return file || !splits_.train.source ? file : splits_.train.source->changed_file();
-  }
-
  private:
   TokenSplits splits_;
   Vocabulary vocabulary_;
-  Checksum checksum_;
 };
 
 class NextTokenPrediction final : public Task {
@@ -74,24 +54,30 @@ class NextTokenPrediction final : public Task {
   BatchShape batch_shape(const Config& /*config*/) const override { return {.target_per_token = true}; }
   Figures figures(double loss) const override { return {{"perplexity", std::exp(loss)}}; }
 
-  std::shared_ptr<const Data> open(Config& config, const World& world, Use use) const override {
-    const TokenSplits splits = open_tokens(config, world, use);
-    const Vocabulary vocabulary{*config.model.vocab_size, config.quote("model.vocab_size")};
-    std::shared_ptr<const Data> data;
-    world.together([&] { data = std::make_shared<TokenData>(splits, vocabulary); });
-    return data;
+  std::shared_ptr<const Data> open(const Config& config, const DataRequest& request,
+                                   const World& world) const override {
+    TokenSplits splits = open_tokens(config, request, world);
+    Listing& listing = splits.listing;
+    listing.summary = splits.train.size() == 0
+                          ? counted(splits.test.size(), "test token")
+                          : fmt::format("{} training and {} test tokens", format_count(splits.train.size()),
+                                        format_count(splits.test.size()));
+    listing.checksum = checksum(listing.summary);
+    world.together([&] {
+      if (world.rank() == 0) listing.tokenizer = tokenizer_files(config, request.model);
+    });
+    const Config sized = with_listing(config, listing);
+    return std::make_shared<TokenData>(splits,
+                                       Vocabulary{sized.model.vocab_size.value(), sized.quote("model.vocab_size")});
   }
 
-  void find_sizes(Config& config, const World& world) const override try {
-    if (config.model.vocab_size) return;
-    Config opened = config;
-    open_tokens(opened, world, Use::training);
-    config.model.vocab_size = opened.model.vocab_size;
-    config.origins = opened.origins;
+  Listing find_sizes(const Config& config, const DataRequest& request, const World& world) const override try {
+    if (config.model.vocab_size) return {};
+    return {.sizes = open_tokens(config, request, world).listing.sizes};
   } catch (const InputError& error) {
-    config.warnings.push_back(
-        fmt::format("a vocabulary of {} is assumed, because model.vocab_size is null and the data cannot tell: {}",
-                    kByteVocabulary, error.what()));
+    return {.warnings = {fmt::format(
+                "a vocabulary of {} is assumed, because model.vocab_size is null and the data cannot tell: {}",
+                kByteVocabulary, error.what())}};
   }
 
   std::optional<Index> known_train_samples(const Config& config) const override {
@@ -107,13 +93,6 @@ const Task& next_token_prediction() {
   return task;
 }
 
-std::map<std::string, std::string> tokenizer_files(const Config& config) {
-  if (config.model.init_from) {
-    if (FileTexts files = read_tokenizer_files(*config.model.init_from); !files.empty()) return files;
-  }
-  if (config.data.source == DataSource::generated) return {};
-  const SplitPaths paths = find_token_files(config.data.path);
-  return paths.is_text() ? byte_tokenizer_files() : read_tokenizer_files(paths.folder);
-}
+const TokenSplits& token_splits(const Data& data) { return dynamic_cast<const TokenData&>(data).splits(); }
 
 }  // namespace vit

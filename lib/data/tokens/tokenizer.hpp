@@ -5,14 +5,12 @@
 #include <optional>
 #include <string>
 
-#include "kernels/range.hpp"
+#include "lib/data/listing.hpp"
 
 namespace vit {
 
 inline constexpr Index kLargestVocabulary = Index{1} << 24U;  // the limit of model.vocab_size
 inline constexpr const char* kTokenizerJson = "tokenizer.json";
-
-using FileTexts = std::map<std::string, std::string>;  // by name
 
 // Those of kTokenizerFiles that the folder has.
 FileTexts read_tokenizer_files(const std::string& folder);

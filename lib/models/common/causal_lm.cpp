@@ -8,16 +8,12 @@
 #include "lib/checkpoint/stored_weights.hpp"
 #include "lib/config/run_files.hpp"
 #include "lib/data/tokens/task.hpp"
+#include "lib/data/tokens/tokenizer.hpp"
 
 namespace vit {
 namespace {
 
 constexpr const char* kHead = "lm_head.weight";
-
-// transformers' defaults are those of one published vocabulary, so a model without a source states that it has none.
-struct SpecialTokens {
-  nlohmann::ordered_json fields{{"bos_token_id", nullptr}, {"eos_token_id", nullptr}};
-};
 
 Index vocabulary(const Config& config) { return config.model.vocab_size.value_or(kByteVocabulary); }
 
@@ -26,9 +22,14 @@ Index vocabulary(const Config& config) { return config.model.vocab_size.value_or
 const Task& CausalLm::task() const { return next_token_prediction(); }
 
 std::vector<std::string> CausalLm::language_keys() {
-  return {"model.vocab_size",          "model.max_position_embeddings",
-          "model.tie_word_embeddings", "data.sequence_length",
-          "data.val_fraction",         "data.augment"};
+  return {"model.vocab_size",
+          "model.max_position_embeddings",
+          "model.tie_word_embeddings",
+          "data.sequence_length",
+          "data.val_fraction",
+          "data.augment",
+          "data.tokenizer",
+          "data.token_bits"};
 }
 
 void CausalLm::complete_with(Config& config, const std::map<std::string, std::string>& defaults) const {
@@ -53,14 +54,11 @@ void CausalLm::complete_with(Config& config, const std::map<std::string, std::st
                   "model.max_position_embeddings");
 }
 
-void CausalLm::follow(Config& config, const HubSettings& found, const nlohmann::json& json) {
+void CausalLm::follow(Config& config, const HubSettings& found) {
   for (const char* key : {"model.vocab_size", "model.tie_word_embeddings"}) {
     if (config.show(key) == "null") config.origins.erase(key);
   }
   fill_in(config, found.settings);
-  for (const char* field : {"bos_token_id", "eos_token_id", "pad_token_id"}) {
-    if (json.contains(field)) config.model.options<SpecialTokens>().fields[field] = json[field];
-  }
 }
 
 TableSpec CausalLm::table(const Config& config, const std::string& name) {
@@ -86,9 +84,10 @@ std::string CausalLm::size_note(const Config& config) const {
                      format_count(vocabulary(config)));
 }
 
-std::vector<std::string> CausalLm::load_weights(const Config& config, Use /*use*/, const StageParameters& stages,
+std::vector<std::string> CausalLm::load_weights(const Config& config, const StoredModel& from,
+                                                const Listing& /*listing*/, Use /*use*/, const StageParameters& stages,
                                                 Parameters& parameters) const {
-  const std::string folder = config.model.init_from.value_or("");
+  const std::string& folder = from.folder;
   const std::unique_ptr<StoredWeights> weights = open_weights(folder, {backbone()});
   const nlohmann::json stored = read_hub_json(folder + "/" + kModelFile).value("tie_word_embeddings", nlohmann::json());
   const bool was_tied = stored.is_null() ? ties_by_default() : stored == true;
@@ -102,17 +101,23 @@ std::vector<std::string> CausalLm::load_weights(const Config& config, Use /*use*
   return {};
 }
 
-HubFiles CausalLm::hub_files(const Config& config) const {
-  nlohmann::ordered_json json = config.model.options<SpecialTokens>().fields;
+HubFiles CausalLm::hub_files(const Config& config, const StoredModel& from, const Listing& listing) const {
+  // transformers' defaults are those of one published vocabulary, so a model without a source states that it has none.
+  nlohmann::ordered_json json{{"bos_token_id", nullptr}, {"eos_token_id", nullptr}};
+  const nlohmann::json stored = from.folder.empty() ? nlohmann::json() : read_hub_json(from.folder + "/" + kModelFile);
+  for (const char* field : {"bos_token_id", "eos_token_id", "pad_token_id"}) {
+    if (stored.contains(field)) json[field] = stored[field];
+  }
   json.update(config_json(config));
   json.update({{"model_type", type()},
                {"vocab_size", vocabulary(config)},
                {"tie_word_embeddings", config.model.tie_word_embeddings == true},
                {"initializer_range", config.model.initializer_range}});
-  HubFiles files = tokenizer_files(config);
+  HubFiles files =
+      listing.tokenizer.empty() && !from.folder.empty() ? read_tokenizer_files(from.folder) : listing.tokenizer;
   files[kModelFile] = hub_json_text(json);
-  const std::filesystem::path generation = std::filesystem::path(config.model.init_from.value_or("")) / kGenerationFile;
-  if (config.model.init_from && stamp_of(generation)) files[kGenerationFile] = hub_json_text(read_hub_json(generation));
+  const std::filesystem::path generation = std::filesystem::path(from.folder) / kGenerationFile;
+  if (!from.folder.empty() && stamp_of(generation)) files[kGenerationFile] = hub_json_text(read_hub_json(generation));
   return files;
 }
 

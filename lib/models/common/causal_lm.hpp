@@ -14,9 +14,9 @@ class CausalLm : public Model {
   StreamShape stream(const Config& config) const final { return {config.sequence_length(), config.model.hidden_size}; }
   std::vector<LayerSpec> layers(const Config& config) const final;
   std::string size_note(const Config& config) const final;
-  std::vector<std::string> load_weights(const Config& config, Use use, const StageParameters& stages,
-                                        Parameters& parameters) const final;
-  HubFiles hub_files(const Config& config) const final;
+  std::vector<std::string> load_weights(const Config& config, const StoredModel& from, const Listing& listing, Use use,
+                                        const StageParameters& stages, Parameters& parameters) const final;
+  HubFiles hub_files(const Config& config, const StoredModel& from, const Listing& listing) const final;
 
  protected:
   virtual TokenEmbeddingSpec embedding(const Config& config) const = 0;
@@ -35,8 +35,7 @@ class CausalLm : public Model {
   // Gives `defaults` to the keys that are still open, and checks what all these families need.
   void complete_with(Config& config, const std::map<std::string, std::string>& defaults) const;
 
-  // Applies the settings, and keeps the file's special tokens for the exported model.
-  static void follow(Config& config, const HubSettings& found, const nlohmann::json& json);
+  static void follow(Config& config, const HubSettings& found);  // applies the settings
 };
 
 }  // namespace vit

@@ -1,5 +1,4 @@
 // DINOv2: a ViT with LayerScale, whose classifier also sees the mean of the patches.
-#include "lib/config/make_key.hpp"
 #include "lib/models/common/activation.hpp"
 #include "lib/models/vision/image_classifier.hpp"
 #include "lib/models/vision/shape.hpp"
@@ -7,15 +6,15 @@
 namespace vit {
 namespace {
 
-struct Dinov2Options {
-  double layerscale_value = 1;
-};
-
 class Dinov2 final : public ImageClassifier {
  public:
   std::string type() const override { return "dinov2"; }
 
-  std::vector<Key> new_keys() const override { return {FAMILY_KEY(Dinov2Options, layerscale_value, values::Real{})}; }
+  std::vector<std::string> shared_keys() const override {
+    std::vector<std::string> keys = ImageClassifier::shared_keys();
+    keys.emplace_back("model.layerscale_value");
+    return keys;
+  }
 
   void complete(Config& config) const override {
     fill_in(config, {{"model.layer_norm_eps", "the default of dinov2", Setting::Form::scalar, {"1e-6"}}});
@@ -51,7 +50,7 @@ class Dinov2 final : public ImageClassifier {
                            .down = {{name + "mlp.fc2", model.initializer_range}},
                            .width = model.intermediate_size,
                            .gelu = gelu_form(model)}};
-    const double scale = model.options<Dinov2Options>().layerscale_value;
+    const double scale = model.layerscale_value;
     spec.attention.out.scale = {name + "layer_scale1.lambda1", scale};
     spec.mlp.down.scale = {name + "layer_scale2.lambda1", scale};
     spec.set_dropouts(config.seed, number, model.hidden_dropout_prob, model.attention_probs_dropout_prob,
@@ -68,7 +67,7 @@ class Dinov2 final : public ImageClassifier {
     return {{"architectures", {"Dinov2ForImageClassification"}},
             {"model_type", "dinov2"},
             {"mlp_ratio", model.intermediate_size / model.hidden_size},
-            {"layerscale_value", model.options<Dinov2Options>().layerscale_value},
+            {"layerscale_value", model.layerscale_value},
             {"drop_path_rate", model.drop_path_rate},
             {"use_mask_token", false}};
   }

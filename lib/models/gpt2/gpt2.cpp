@@ -1,32 +1,23 @@
 // GPT-2: learned positions, LayerNorm and GELU.
 #include <cmath>
 
-#include "lib/config/make_key.hpp"
 #include "lib/models/common/activation.hpp"
 #include "lib/models/common/causal_lm.hpp"
 
 namespace vit {
 namespace {
 
-struct Gpt2Options {
-  std::optional<double> embedding_dropout_prob;
-};
-
 double embedding_dropout(const ModelConfig& model) {
-  return model.options<Gpt2Options>().embedding_dropout_prob.value_or(model.hidden_dropout_prob);
+  return model.embedding_dropout_prob.value_or(model.hidden_dropout_prob);
 }
 
 class Gpt2 final : public CausalLm {
  public:
   std::string type() const override { return "gpt2"; }
 
-  std::vector<Key> new_keys() const override {
-    return {FAMILY_KEY(Gpt2Options, embedding_dropout_prob, values::Optional<values::Real>{kFraction})};
-  }
-
   std::vector<std::string> shared_keys() const override {
     std::vector<std::string> keys = language_keys();
-    keys.emplace_back("model.hidden_dropout_prob");
+    keys.insert(keys.end(), {"model.hidden_dropout_prob", "model.embedding_dropout_prob"});
     return keys;
   }
 
@@ -61,7 +52,7 @@ class Gpt2 final : public CausalLm {
     found.take("hidden_dropout_prob", "resid_pdrop");
     found.take("attention_probs_dropout_prob", "attn_pdrop");
     if (!config.origins.contains("model.hidden_dropout_prob")) found.take("embedding_dropout_prob", "embd_pdrop", 0.1);
-    follow(config, found, json);
+    follow(config, found);
     found.set("intermediate_size", 4 * config.model.hidden_size);  // which is what a null n_inner means
     fill_in(config, {found.settings.back()});
   }

@@ -1,38 +1,25 @@
 // Llama: rotary positions, grouped key heads, RMSNorm and SwiGLU.
+#include <fmt/format.h>
+
 #include <cmath>
 #include <numbers>
 
 #include "lib/base/text.hpp"
-#include "lib/config/make_key.hpp"
 #include "lib/models/common/causal_lm.hpp"
 
 namespace vit {
 namespace {
 
-struct LlamaOptions {
-  std::optional<Index> num_key_value_heads;
-  std::optional<Index> head_dim;
-  double rope_theta = 10000;
-  double rope_factor = 1;  // this and the next three are the `llama3` scaling, which a factor of 1 turns off
-  double rope_low_freq_factor = 1;
-  double rope_high_freq_factor = 4;
-  Index rope_original_max_position_embeddings = 8192;
-  bool attention_bias = false;
-  bool mlp_bias = false;
-  std::optional<Index> pad_token_id;
-};
-
-const LlamaOptions& options_of(const Config& config) { return config.model.options<LlamaOptions>(); }
 Index key_heads(const Config& config) {
-  return options_of(config).num_key_value_heads.value_or(config.model.num_attention_heads);
+  return config.model.num_key_value_heads.value_or(config.model.num_attention_heads);
 }
 Index head_dim(const Config& config) {
-  return options_of(config).head_dim.value_or(config.model.hidden_size / config.model.num_attention_heads);
+  return config.model.head_dim.value_or(config.model.hidden_size / config.model.num_attention_heads);
 }
 
 // Scaling slows the pairs that turn only a few times over the original context, and leaves the fast ones alone.
 std::vector<double> rope_frequencies(const Config& config) {
-  const LlamaOptions& rope = options_of(config);
+  const ModelConfig& rope = config.model;
   std::vector<double> frequencies;
   for (Index element = 0; element < head_dim(config); element += 2) {
     const double frequency =
@@ -75,40 +62,33 @@ class Llama final : public CausalLm {
  public:
   std::string type() const override { return "llama"; }
 
-  std::vector<Key> new_keys() const override {
-    using namespace values;
-    return {FAMILY_KEY(LlamaOptions, num_key_value_heads, Optional<Whole>{kSize}),
-            FAMILY_KEY(LlamaOptions, head_dim, Optional<Whole>{{1, 4096}}),
-            FAMILY_KEY(LlamaOptions, rope_theta, kPositive),
-            FAMILY_KEY(LlamaOptions, rope_factor, kPositive),
-            FAMILY_KEY(LlamaOptions, rope_low_freq_factor, kPositive),
-            FAMILY_KEY(LlamaOptions, rope_high_freq_factor, kPositive),
-            FAMILY_KEY(LlamaOptions, rope_original_max_position_embeddings, Whole{1}),
-            FAMILY_KEY(LlamaOptions, attention_bias, Flag{}),
-            FAMILY_KEY(LlamaOptions, mlp_bias, Flag{}),
-            FAMILY_KEY(LlamaOptions, pad_token_id, Optional<Whole>{{0}})};
+  std::vector<std::string> shared_keys() const override {
+    std::vector<std::string> keys = language_keys();
+    for (const char* key : {"num_key_value_heads", "head_dim", "rope_theta", "rope_type", "rope_factor",
+                            "rope_low_freq_factor", "rope_high_freq_factor", "rope_original_max_position_embeddings",
+                            "attention_bias", "mlp_bias", "pad_token_id"})
+      keys.push_back(std::string("model.") + key);
+    return keys;
   }
-
-  std::vector<std::string> shared_keys() const override { return language_keys(); }
 
   void complete(Config& config) const override {
     complete_with(config, {{"hidden_act", "silu"}, {"layer_norm_eps", "1e-6"}});
     const auto require = [&](bool holds, const char* key, const char* rule, const char* other) {
       if (!holds) throw InputError(fmt::format("{}, but {} when {}", config.quote(key), rule, config.quote(other)));
     };
-    const LlamaOptions& options = options_of(config);
+    const ModelConfig& model = config.model;
     require(config.model.hidden_act == Activation::silu, "model.hidden_act", "must be silu", "model.type");
     require(config.model.num_attention_heads % key_heads(config) == 0, "model.num_key_value_heads",
             "must divide the number of heads", "model.num_attention_heads");
-    require(options.rope_low_freq_factor < options.rope_high_freq_factor, "model.rope_low_freq_factor", "must be lower",
+    require(model.rope_low_freq_factor < model.rope_high_freq_factor, "model.rope_low_freq_factor", "must be lower",
             "model.rope_high_freq_factor");
     for (const char* key :
          {"model.rope_low_freq_factor", "model.rope_high_freq_factor", "model.rope_original_max_position_embeddings"})
-      warn_unless_used(config, options.rope_factor != 1, key, "model.rope_factor");
+      warn_unless_used(config, model.rope_factor != 1, key, "model.rope_factor");
     if (head_dim(config) == 0 || head_dim(config) % 2 != 0) {
       const std::string cause =
-          options.head_dim ? config.quote("model.head_dim")
-                           : config.quote("model.hidden_size") + " and " + config.quote("model.num_attention_heads");
+          model.head_dim ? config.quote("model.head_dim")
+                         : config.quote("model.hidden_size") + " and " + config.quote("model.num_attention_heads");
       throw InputError(fmt::format("{}, so a head has {} features, but the rotary embedding turns them in pairs", cause,
                                    head_dim(config)));
     }
@@ -131,23 +111,22 @@ class Llama final : public CausalLm {
     if (json.value("pad_token_id", nlohmann::json()) != -1)
       found.take("pad_token_id", "pad_token_id");  // -1 is an old "none"
     take_rope(json, found);
-    follow(config, found, json);
+    follow(config, found);
   }
 
  protected:
   TokenEmbeddingSpec embedding(const Config& config) const override {
     if (config.model.vocab_size) {  // which the data may have set since `complete`
-      require_at_most(config, options_of(config).pad_token_id.value_or(0) + 1, "model.pad_token_id",
-                      *config.model.vocab_size, "model.vocab_size");
+      require_at_most(config, config.model.pad_token_id.value_or(0) + 1, "model.pad_token_id", *config.model.vocab_size,
+                      "model.vocab_size");
     }
     return {.stream = stream(config),
             .table = table(config, "model.embed_tokens.weight"),
-            .padding_token = options_of(config).pad_token_id.value_or(-1)};
+            .padding_token = config.model.pad_token_id.value_or(-1)};
   }
 
   BlockSpec block(const Config& config, Index number) const override {
     const ModelConfig& model = config.model;
-    const LlamaOptions& options = options_of(config);
     const std::string name = fmt::format("model.layers.{}.", number);
     const Index group = model.num_attention_heads / key_heads(config);
     const Index dim = head_dim(config);
@@ -157,16 +136,16 @@ class Llama final : public CausalLm {
     const HubLayout gate_up{{{name + "mlp.gate_proj"}, {name + "mlp.up_proj"}}};
     BlockSpec spec{.stream = stream(config),
                    .attention = {.norm = {name + "input_layernorm", model.layer_norm_eps, NormKind::rms},
-                                 .qkv = {name + "self_attn.qkv_proj", deviation, options.attention_bias, qkv},
-                                 .out = {{name + "self_attn.o_proj", deviation, options.attention_bias}},
+                                 .qkv = {name + "self_attn.qkv_proj", deviation, model.attention_bias, qkv},
+                                 .out = {{name + "self_attn.o_proj", deviation, model.attention_bias}},
                                  .key_heads = key_heads(config),
                                  .group = group,
                                  .head_dim = dim,
                                  .causal = true,
                                  .rope_frequencies = rope_frequencies(config)},
                    .mlp = {.norm = {name + "post_attention_layernorm", model.layer_norm_eps, NormKind::rms},
-                           .up = {name + "mlp.gate_up_proj", deviation, options.mlp_bias, gate_up},
-                           .down = {{name + "mlp.down_proj", deviation, options.mlp_bias}},
+                           .up = {name + "mlp.gate_up_proj", deviation, model.mlp_bias, gate_up},
+                           .down = {{name + "mlp.down_proj", deviation, model.mlp_bias}},
                            .width = model.intermediate_size}};
     spec.set_dropouts(config.seed, number, 0, model.attention_probs_dropout_prob, 0);
     return spec;
@@ -181,7 +160,6 @@ class Llama final : public CausalLm {
 
   nlohmann::ordered_json config_json(const Config& config) const override {
     const ModelConfig& model = config.model;
-    const LlamaOptions& options = options_of(config);
     nlohmann::ordered_json json{{"architectures", {"LlamaForCausalLM"}},
                                 {"max_position_embeddings", model.max_position_embeddings},
                                 {"hidden_size", model.hidden_size},
@@ -193,17 +171,17 @@ class Llama final : public CausalLm {
                                 {"hidden_act", "silu"},
                                 {"rms_norm_eps", model.layer_norm_eps},
                                 {"attention_dropout", model.attention_probs_dropout_prob},
-                                {"attention_bias", options.attention_bias},
-                                {"mlp_bias", options.mlp_bias},
+                                {"attention_bias", model.attention_bias},
+                                {"mlp_bias", model.mlp_bias},
                                 {"pad_token_id", nullptr},
-                                {"rope_theta", options.rope_theta}};
-    if (options.pad_token_id) json["pad_token_id"] = *options.pad_token_id;
-    if (options.rope_factor == 1) return json;
+                                {"rope_theta", model.rope_theta}};
+    if (model.pad_token_id) json["pad_token_id"] = *model.pad_token_id;
+    if (model.rope_factor == 1) return json;
     json["rope_scaling"] = {{"rope_type", "llama3"},
-                            {"factor", options.rope_factor},
-                            {"low_freq_factor", options.rope_low_freq_factor},
-                            {"high_freq_factor", options.rope_high_freq_factor},
-                            {"original_max_position_embeddings", options.rope_original_max_position_embeddings}};
+                            {"factor", model.rope_factor},
+                            {"low_freq_factor", model.rope_low_freq_factor},
+                            {"high_freq_factor", model.rope_high_freq_factor},
+                            {"original_max_position_embeddings", model.rope_original_max_position_embeddings}};
     return json;
   }
 };

@@ -66,7 +66,8 @@ std::vector<std::string> ImageClassifier::shared_keys() const {
           "data.max_train_images",
           "data.max_test_images",
           "data.val_fraction",
-          "data.eval_split",
+          "data.label_column",
+          "data.label_tables",
           "data.crop_padding",
           "data.crop_pct",
           "data.crop_mode",
@@ -145,18 +146,15 @@ void ImageClassifier::follow(Config& config, HubSettings& found, const Json& jso
     if (interpolates && !processor.image_size.key.empty()) fill_in(config, {processor.image_size});
   }
   fill_in(config, found.settings);
-  config.stored_label_names = label_names_in(json);
-  if (std::ssize(config.stored_label_names) == config.model.num_labels) config.label_names = config.stored_label_names;
-  config.sigmoid_scores =
-      json.value("problem_type", Json()) == "multi_label_classification" || config.model.num_labels == 1;
 }
 
-std::vector<std::string> ImageClassifier::load_weights(const Config& config, Use use, const StageParameters& stages,
+std::vector<std::string> ImageClassifier::load_weights(const Config& config, const StoredModel& from,
+                                                       const Listing& listing, Use use, const StageParameters& stages,
                                                        Parameters& parameters) const {
-  return load_image_model(config, tensor_names(), use, stages, parameters);
+  return load_image_model(config, from, listing.classes, tensor_names(), use, stages, parameters);
 }
 
-HubFiles ImageClassifier::hub_files(const Config& config) const {
+HubFiles ImageClassifier::hub_files(const Config& config, const StoredModel& /*from*/, const Listing& listing) const {
   const ModelConfig& model = config.model;
   nlohmann::ordered_json json = config_json(config);
   json.update({{"image_size", model.image_size},
@@ -173,7 +171,7 @@ HubFiles ImageClassifier::hub_files(const Config& config) const {
                {"attention_probs_dropout_prob", model.attention_probs_dropout_prob}});
   std::map<std::string, std::string> id2label;
   std::map<std::string, Index> label2id;
-  const std::vector<std::string> names = all_label_names(config);
+  const std::vector<std::string> names = all_label_names(listing.classes, config);
   for (Index label = 0; label < model.num_labels; ++label) {
     id2label[std::to_string(label)] = names[label];
     label2id[names[label]] = label;

@@ -20,9 +20,9 @@ class ImageClassifier : public Model {
   std::string size_note(const Config& config) const override;
   std::string layout_note(const Config& config, const Mesh& mesh, Detail detail) const final;
 
-  std::vector<std::string> load_weights(const Config& config, Use use, const StageParameters& stages,
-                                        Parameters& parameters) const final;
-  HubFiles hub_files(const Config& config) const final;
+  std::vector<std::string> load_weights(const Config& config, const StoredModel& from, const Listing& listing, Use use,
+                                        const StageParameters& stages, Parameters& parameters) const final;
+  HubFiles hub_files(const Config& config, const StoredModel& from, const Listing& listing) const final;
 
  protected:
   virtual LayerSpec block(const Config& config, Index number) const = 0;

@@ -7,7 +7,7 @@
 #include "lib/base/error.hpp"
 #include "lib/base/text.hpp"
 #include "lib/base/units.hpp"
-#include "lib/data/images/dataset.hpp"
+#include "lib/config/run_files.hpp"
 #include "lib/models/common/hub_json.hpp"
 #include "lib/models/vision/layers.hpp"
 #include "lib/models/vision/shape.hpp"
@@ -37,9 +37,11 @@ std::array<Tap, 4> bicubic_taps(Index target, Index targets, Index sources) {
 
 class Pretrained {
  public:
-  Pretrained(const Config& config, const TensorNames& names, const StageParameters& stages, Use use)
-      : config_(config), stored_(open_weights(config.model.init_from.value(), names)), grid_(stored_grid()) {
-    if (use == Use::training || !stored_->size("classifier.weight")) why_new_head_ = head_mismatch();
+  Pretrained(const Config& config, const StoredModel& from, const std::vector<std::string>& classes,
+             const TensorNames& names, const StageParameters& stages, Use use)
+      : config_(config), stored_(open_weights(from.folder, names)), grid_(stored_grid()) {
+    if (use == Use::training || !stored_->size("classifier.weight"))
+      why_new_head_ = head_mismatch(from.classes, classes);
     if (use == Use::evaluation && why_new_head_ && !config.embeddings) {
       throw InputError(stored_->path() +
                        ": this is a backbone with no classifier; train one, with it as model.init_from, or give "
@@ -80,12 +82,11 @@ class Pretrained {
     return spec;
   }
 
-  std::optional<std::string> head_mismatch() const {
+  std::optional<std::string> head_mismatch(const std::vector<std::string>& names,
+                                           const std::vector<std::string>& ours) const {
     const std::optional<Index> labels = stored_->size("classifier.bias");
     if (!labels && !stored_->size("classifier.weight")) return "the model has none";
     if (labels && *labels != config_.model.num_labels) return "the model's has " + format_count(*labels);
-    const std::vector<std::string>& names = config_.stored_label_names;
-    const std::vector<std::string>& ours = config_.label_names;
     const auto [theirs, own] = std::mismatch(names.begin(), names.end(), ours.begin(), ours.end());
     if (theirs == names.end() || own == ours.end()) return std::nullopt;
     return fmt::format(R"(label {} is "{}" in the model and "{}" in the data)", own - ours.begin(), printable(*theirs),
@@ -138,9 +139,10 @@ class Pretrained {
 
 }  // namespace
 
-std::vector<std::string> load_image_model(const Config& config, const TensorNames& names, Use use,
+std::vector<std::string> load_image_model(const Config& config, const StoredModel& from,
+                                          const std::vector<std::string>& classes, const TensorNames& names, Use use,
                                           const StageParameters& stages, Parameters& parameters) {
-  const Pretrained model(config, names, stages, use);
+  const Pretrained model(config, from, classes, names, stages, use);
   for (const Parameter& parameter : parameters.all()) parameters.set(parameter, model.read(parameter));
   return model.changes();
 }
@@ -149,17 +151,11 @@ bool has_classifier(const std::string& folder) {
   return open_weights(folder, {})->size("classifier.weight").has_value();
 }
 
-std::vector<std::string> label_names_in(const nlohmann::json& json) {
-  using Json = nlohmann::json;
-  const Json id2label = json.value("id2label", Json::array());
-  std::vector<std::string> names;
-  bool named = false;
-  for (std::size_t label = 0; label < id2label.size(); ++label) {
-    const Json name =
-        id2label.is_array() ? id2label[label] : id2label.value(std::to_string(label), Json(unnamed_label(label)));
-    named |= names.emplace_back(text_of(name)) != unnamed_label(label);
-  }
-  return named ? names : std::vector<std::string>{};
+bool has_sigmoid_scores(const Config& config) {
+  const std::string path = config.model.init_from.value_or("") + "/" + kModelFile;
+  return config.model.num_labels == 1 ||
+         (stamp_of(path) &&
+          read_hub_json(path).value("problem_type", nlohmann::json()) == "multi_label_classification");
 }
 
 }  // namespace vit

@@ -9,7 +9,7 @@
 
 namespace vit {
 
-// Calls work(0) to work(count - 1), on this thread and `threads` - 1 others. Images differ in size, so each thread
+// Calls work(0) to work(count - 1), on this thread and `threads` - 1 others. Items differ in size, so each thread
 // takes the next one when it is free.
 inline void on_threads(Index count, Index threads, const std::function<void(Index)>& work) {
   std::atomic<Index> next = 0;
