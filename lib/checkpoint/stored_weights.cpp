@@ -18,10 +18,21 @@ namespace {
       fmt::format("{}: tensor {} has no place in the model that the config describes", path, printable(name)));
 }
 
+// torch.compile and PyTorch's wrappers for several GPUs each put a part into the names of a model's tensors.
+std::string unwrapped(const std::string& name) {
+  std::string plain = "." + name;
+  for (const std::string_view part :
+       {"._orig_mod.", ".module.", "._fsdp_wrapped_module.", "._checkpoint_wrapped_module."}) {
+    for (std::size_t at = 0; (at = plain.find(part, at)) != std::string::npos;) plain.erase(at, part.size() - 1);
+  }
+  return plain.substr(1);
+}
+
 class HubWeights final : public StoredWeights {
  public:
   HubWeights(const std::string& folder, const TensorNames& names) : files_(folder) {
-    const std::vector<std::string> stored = files_.names();
+    std::vector<std::string> stored = files_.names();
+    for (std::string& name : stored) name = in_file_.try_emplace(unwrapped(name), name).first->first;
     if (std::ranges::none_of(stored, [&](const std::string& name) { return name.starts_with(names.backbone); }))
       missing_prefix_ = names.backbone;
     const auto is_respelled = [&](const std::string& name) {
@@ -43,7 +54,9 @@ class HubWeights final : public StoredWeights {
     std::set<std::string> wanted;
     for (const auto& [name, shape] : hub_tensors(stages)) files_.expect(*wanted.insert(stored_name(name)).first, shape);
     for (const std::string& name : files_.names()) {
-      if (!wanted.contains(name) && !is_unused(name) && !is_unused(missing_prefix_ + name)) refuse_extra(path(), name);
+      const std::string plain = unwrapped(name);
+      if (!wanted.contains(name) && !is_unused(plain) && !is_unused(missing_prefix_ + plain))
+        refuse_extra(path(), name);
     }
   }
 
@@ -60,10 +73,12 @@ class HubWeights final : public StoredWeights {
     for (const auto& [ours, theirs] : respelled_) {
       if (const std::size_t at = name.find(ours); at != std::string::npos) name.replace(at, ours.size(), theirs);
     }
-    return name.starts_with(missing_prefix_) ? name.substr(missing_prefix_.size()) : name;
+    if (name.starts_with(missing_prefix_)) name.erase(0, missing_prefix_.size());
+    return in_file_.contains(name) ? in_file_.at(name) : name;
   }
 
   SafetensorsFolder files_;
+  std::map<std::string, std::string> in_file_;  // each tensor's name there, by its unwrapped name
   std::string missing_prefix_;
   std::vector<std::pair<std::string, std::string>> respelled_;
 };

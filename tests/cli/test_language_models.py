@@ -3,6 +3,7 @@
 import json
 import math
 import struct
+from array import array
 
 from harness import Case, read_metrics, read_model
 
@@ -12,6 +13,21 @@ FAMILIES = {
     "llama": ["model={type: llama, num_key_value_heads: 2, tie_word_embeddings: true, rope_factor: 4}"],
 }
 VAL_TOKENS = 5 * 9 + 4  # five whole windows and a short one
+
+
+def read_tensors(run):
+    header, data = read_model(run)
+    header.pop("__metadata__")
+    return {name: (entry["shape"], data[slice(*entry["data_offsets"])]) for name, entry in header.items()}
+
+
+def write_tensors(run, tensors):
+    header, data = {}, b""
+    for name, (shape, content) in tensors.items():
+        header[name] = {"dtype": "F32", "shape": shape, "data_offsets": [len(data), len(data) + len(content)]}
+        data += content
+    text = json.dumps(header).encode()
+    (run / "model/model.safetensors").write_bytes(struct.pack("<Q", len(text)) + text + data)
 
 
 class LanguageModels(Case):
@@ -100,12 +116,12 @@ class LanguageModels(Case):
         self.assertRegex(done.stdout, r"perplexity [\d.]+  \d+ tokens/s")
         self.assertIn("predict labels images", self.vit_train("predict", "--model", "run", "a.png", status=2).stderr)
 
-    def test_a_prediction_takes_the_vocabulary_from_the_data_or_warns(self):
+    def test_a_prediction_takes_the_vocabulary_from_the_data_or_refuses(self):
         settings = ["model.type=gpt2", "data={path: data, sequence_length: 9}", "train.batch_size=5"]
         self.assertIn("vocabulary of 101\n", self.vit_train("describe", settings=settings).stdout)
         for command in ("describe", "plan"):
-            errors = self.vit_train(command, settings=[*settings, "data.path=nowhere"]).stderr
-            self.assertIn("a vocabulary of 256 is assumed", errors)
+            errors = self.vit_train(command, settings=[*settings, "data.path=nowhere"], status=2).stderr
+            self.assertIn("set model.vocab_size, since the data cannot tell it", errors)
 
     def test_what_would_change_a_trained_model_is_named(self):
         self.run_in("run", "llama", "model.tie_word_embeddings=false")
@@ -117,6 +133,74 @@ class LanguageModels(Case):
         for folder, token in [("data", "a"), ("run/model", "b")]:
             (self.folder / folder / "tokenizer.json").write_text(json.dumps({"model": {"vocab": {token: 0}}}))
         self.assertIn("number their tokens differently", self.vit_train("eval", "--model", "run", status=2).stderr)
+
+    def score(self, model, *settings, **options):
+        settings = ["data={path: data, sequence_length: 9}", *settings]
+        done = self.vit_train("eval", "--model", model, "--json", settings=settings, **options)
+        return json.loads(done.stdout)["loss"] if done.returncode == 0 else done.stderr
+
+    def test_a_tied_table_is_read_under_any_of_its_names(self):
+        self.run_in("run", "llama")
+        wanted, tensors, run = self.score("run/model"), read_tensors(self.folder / "run"), self.folder / "run"
+        self.assertEqual(self.score("run/model", "model.tie_word_embeddings=false"), wanted)
+        table = tensors.pop("model.embed_tokens.weight")
+        compiled = {"_orig_mod." + name.replace(".mlp", "._orig_mod.mlp"): one for name, one in tensors.items()}
+        for stored in (
+            tensors | {"lm_head.weight": table},
+            tensors | {"lm_head.weight": table, "model.embed_tokens.weight": table},
+            compiled | {"_orig_mod.model.embed_tokens.weight": table},
+        ):
+            write_tensors(run, stored)
+            self.assertEqual(self.score("run/model"), wanted)
+        other = (table[0], table[1][:-4] + bytes(4))
+        write_tensors(run, tensors | {"lm_head.weight": other, "model.embed_tokens.weight": table})
+        self.assertIn(
+            "would discard the trained head", self.score("run/model", "parallel.tp_size=2", ranks=2, status=2)
+        )
+
+    def test_tables_grow_by_their_mean_and_keep_their_rows(self):
+        self.run_in("old", "llama", "model.tie_word_embeddings=false")
+        for name, source, layout in [("a", "old/model", "{tp_size: 3}"), ("b", "old", "{pp_size: 3}")]:
+            keys = [f"model={{init_from: {source}, vocab_size: 250, tie_word_embeddings: false}}", "optimizer.lr=0"]
+            self.run_in(name, "llama", *keys, f"parallel={layout}", ranks=3)
+            old, new = read_tensors(self.folder / "old"), read_tensors(self.folder / name)
+            for table in ("model.embed_tokens.weight", "lm_head.weight"):
+                before, after = array("f", old[table][1]), array("f", new[table][1])
+                self.assertEqual((new[table][0], after[: 101 * 24]), ([250, 24], before))
+                for place in range(101 * 24, 250 * 24):
+                    self.assertAlmostEqual(after[place], sum(before[place % 24 :: 24]) / 101, places=6)
+
+    def test_linear_rope_is_llama_3s_with_every_pair_slowed(self):
+        self.run_in("run", "llama", "model={rope_type: linear, initializer_range: 0.3}")
+        config = json.loads((self.folder / "run/model/config.json").read_text())
+        self.assertEqual(config["rope_scaling"], {"rope_type": "linear", "factor": 4})
+        linear = self.score("run/model")
+        slowed = self.score("run/model", "model={rope_type: llama3, rope_original_max_position_embeddings: 1}")
+        self.assertAlmostEqual(linear, slowed, places=5)
+        self.assertGreater(abs(linear - self.score("run/model", "model.rope_factor=1")), 1e-3)
+
+    def test_generation_stops_at_the_datas_end_token_and_at_the_models(self):
+        words = {"model": {"vocab": {f"t{number}": number for number in range(101)}}}
+        (self.folder / "data/tokenizer.json").write_text(json.dumps(words))
+        (self.folder / "data/tokenizer_config.json").write_text('{"bos_token": "t3", "eos_token": "t7"}')
+        self.run_in("first", "gpt2")
+        config = json.loads((self.folder / "first/model/config.json").read_text())
+        self.assertEqual((config["bos_token_id"], config["eos_token_id"]), (3, 7))
+        (self.folder / "first/model/generation_config.json").write_text('{"eos_token_id": [7, 8], "top_k": 5}')
+        (self.folder / "data/tokenizer_config.json").write_text('{"eos_token": "t9"}')
+        self.run_in("second", "gpt2", "model.init_from=first/model")
+        for name, ends in [("config.json", [7, 9]), ("generation_config.json", [7, 8, 9])]:
+            self.assertEqual(json.loads((self.folder / "second/model" / name).read_text())["eos_token_id"], ends)
+
+    def test_a_gpt2s_sizes_may_have_the_other_families_names(self):
+        self.run_in("run", "gpt2")
+        wanted, path = self.score("run/model"), self.folder / "run/model/config.json"
+        path.write_text(path.read_text().replace('"n_head"', '"num_attention_heads"'))
+        self.assertEqual(self.score("run/model"), wanted)
+
+    def test_a_width_that_transformers_cannot_load_is_named_before_training(self):
+        settings = ["model={type: llama, hidden_size: 25, num_attention_heads: 4, vocab_size: 9}"]
+        self.assertIn("only if its heads divide its width", self.vit_train("describe", settings=settings).stderr)
 
     def test_a_broken_side_file_is_found_before_the_first_step(self):
         self.run_in("first", "gpt2")

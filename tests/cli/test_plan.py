@@ -69,7 +69,8 @@ class Plan(Case):
             self.assertEqual(read_metrics(self.folder / name, "step")[0]["comm_bytes"], best["comm_bytes"])
 
     def test_a_language_model_is_planned_in_its_own_words(self):
-        text = self.vit_train("plan", "--ranks", 2, settings=["model.type=gpt2", "train.batch_size=4"]).stdout
+        settings = ["model={type: gpt2, vocab_size: 256}", "train.batch_size=4"]
+        text = self.vit_train("plan", "--ranks", 2, settings=settings).stdout
         self.assertIn("1024 tokens, 4 sequences in a batch", text)
         self.assertIn("976,563 sequences, which hold a billion tokens", text)
         self.assertNotIn("image", text)

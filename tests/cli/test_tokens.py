@@ -4,6 +4,7 @@ import json
 import math
 import os
 import random
+import re
 import struct
 
 from harness import Case, read_metrics
@@ -58,7 +59,7 @@ class Training(TokenCase):
         tokens = draw(300)
         self.write("data/train.bin", bare(tokens))
         self.write("data/val.bin", bare([*draw(29), 150]))
-        self.assertIn("300 training and 30 test tokens", self.learn("whole").stdout)
+        self.assertIn("300 training and 30 validation tokens", self.learn("whole").stdout)
         self.assertEqual(read_metrics(self.folder / "whole", "step")[0]["tokens"], 32)
         score = read_metrics(self.folder / "whole", "eval")[-1]
         self.assertEqual(score["total"], 29)
@@ -90,23 +91,43 @@ class Training(TokenCase):
         self.write("data/a.bin", bare(draw(190)))
         self.assertIn("data/a.bin is cut short, at byte 380", self.learn("run", status=2).stderr)
 
-    def test_a_token_far_into_a_corpus_is_checked_when_it_is_read(self):
-        length = (1 << 24) + 2
-        with self.write("data/train.bin", b"").open("wb") as file:
-            file.seek(2 * length)
-            file.write(bare([500] * length))
+    def test_a_token_far_into_a_corpus_is_found_before_the_first_step(self):
+        with self.write("data/train.bin", bare(draw(100))).open("ab") as file:
+            file.truncate(20_000_000)
+            file.write(bare([1, 500]))
         self.write("data/val.bin", bare(draw(9)))
-        done = self.learn("run", "model.vocab_size=101", "train.max_steps=20", ranks=2, status=2)
-        self.assertRegex(done.stderr, r"data/train.bin: token \d{8}, at byte \d{8}, is 500")
+        done = self.learn("run", "model.vocab_size=101", ranks=2, status=2)
+        self.assertIn("data/train.bin: token 10000001, at byte 20000002, is 500", done.stderr)
+        self.assertFalse((self.folder / "run/metrics.jsonl").exists())
+
+    def test_a_corpus_is_read_once_at_the_start_and_not_again_to_resume(self):
+        self.need("strace", "true")
+        os.truncate(self.write("data/all.bin", bare(draw(100))), 40 << 20)
+        for steps, least, most in [(1, 40, 41), (2, 0, 1)]:
+            strace = ["strace", "-f", "-o", "reads", "-P", "data/all.bin", "-e", "trace=read,pread64"]
+            self.learn("run", f"train.max_steps={steps}", "data.val_fraction=1e-6", prefix=strace)
+            sizes = re.findall(r"= (\d+)$", (self.folder / "reads").read_text(), re.MULTILINE)
+            self.assertTrue(least << 20 <= sum(map(int, sizes)) < most << 20, sizes)
+
+    def test_eval_scores_all_of_a_short_text_without_padding_it_to_the_window(self):
+        self.write("data/a.txt", "To be, or not to be. " * 20)
+        self.learn("run", "model={type: llama, max_position_embeddings: 1000000}", "data.sequence_length=8")
+        self.write("new.md", "Or not.")
+        scores = []
+        for ranks, setting in [(0, "data.sequence_length=6"), (0, "data.sequence_length=1000000"), (3, "seed=1")]:
+            done = self.vit_train("eval", "--model=run", "--json", settings=["data.path=new.md", setting], ranks=ranks)
+            scores.append(json.loads(done.stdout))
+            self.assertEqual(scores[-1]["total"], 6)
+            self.assertAlmostEqual(scores[-1]["loss"], scores[0]["loss"], places=5)
 
     def test_a_corpus_ten_times_as_large_starts_in_the_same_memory(self):
         self.write("data/val.bin", bare(draw(9)))
         resident = []
-        for gibibytes in (1, 10):
-            os.truncate(self.write("data/train.bin", bare(draw(100))), gibibytes << 30)
-            done = self.learn(gibibytes, "model.vocab_size=101")
-            self.assertIn(f"{gibibytes << 29:,} training", done.stdout)
-            ranks = json.loads((self.folder / f"{gibibytes}/ranks.json").read_text())["ranks"]
+        for mebibytes in (100, 1000):
+            os.truncate(self.write("data/train.bin", bare(draw(100))), mebibytes << 20)
+            done = self.learn(mebibytes, "model.vocab_size=101")
+            self.assertIn(f"{mebibytes << 19:,} training", done.stdout)
+            ranks = json.loads((self.folder / f"{mebibytes}/ranks.json").read_text())["ranks"]
             resident.append(ranks[0]["resident_bytes"])
         self.assertLess(abs(resident[1] - resident[0]), 4 << 20)
 

@@ -36,21 +36,26 @@ void check(const std::string& path) {
   const TokenStream stream = join_files({file});
   std::vector<Index> tokens(stream.size());
   require(test::input_error([&] { stream.source->read(0, tokens); }) == "(no error)", "the tokens can be read");
-  require(stream.largest_token({kLargestVocabulary, ""}) < kLargestVocabulary, "the tokens are in the vocabulary");
+  const std::string bytes = read_text(path, file.byte_of(file.tokens));
+  if (is_text_file(path)) file.require_utf8(0, bytes);
+  const Index largest = std::min(file.largest_token(0, bytes), kLargestVocabulary);
+  const auto is_covered = [&](Index token) { return token <= largest || largest == kLargestVocabulary; };
+  require(std::ranges::all_of(tokens, is_covered), "no token is above the largest");
 }
 
 }  // namespace
 
 std::vector<std::string> seeds() {
-  return {"0" + sixteen_bytes(),
+  return {"0" + packed({1, 2, 3, 4}, 2),
           "0" + llmc(20240520, 1, 8),
           "0" + llmc(20240801, 7, 4),
+          "0\x93NUMPY\1\0\x3E\0{'descr': '<u2', 'fortran_order': False, 'shape': (2, 4), }  \n"s + sixteen_bytes(),
           "1" + index_of(2, 1),
           "1" + index_of(8, 2),
           "1" + index_of(4, 4),
           "2" + sixteen_bytes(),
           "3First Citizen:\n",
-          R"(4{"model": {"vocab": {"a": 0, "b": 1}}, "added_tokens": [{"id": 2}]})",
+          R"(4{"model": {"vocab": {"a": 0, "b": 1}}, "added_tokens": [{"id": 2, "content": "c"}]})",
           R"(4{"model": {"vocab": [["a", -1.5], ["b", -2]]}})"};
 }
 
@@ -66,9 +71,10 @@ void try_input(const std::string& bytes) {
         return check(folder.write("indexed.bin", bytes[0] == '1' ? sixteen_bytes() : rest));
       case '3': return check(folder.write("text.txt", rest));
       case '4': {
-        const std::string path = folder.write(kTokenizerJson, rest);
-        require(find_subword_tokenizer(folder.path()) == path, "only the tokenizer of bytes passes as that");
-        return require(vocabulary_of_tokenizer(path) > 0, "a vocabulary has a token");
+        Tokenizer tokenizer = Tokenizer::read(folder.write(kTokenizerJson, rest));
+        tokenizer.pin(2);
+        require(!tokenizer.gives_bytes(), "only the tokenizer of bytes passes as that");
+        return require(tokenizer.size() > 0, "a vocabulary has a token");
       }
       default: return check(folder.write("alone.bin", rest));
     }

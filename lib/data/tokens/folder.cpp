@@ -4,116 +4,165 @@
 
 #include <algorithm>
 #include <filesystem>
-#include <map>
-#include <set>
+#include <functional>
+#include <utility>
 
 #include "lib/base/error.hpp"
 #include "lib/base/text.hpp"
+#include "lib/config/run_files.hpp"
 #include "lib/data/tokens/token_file.hpp"
+#include "lib/data/tokens/tokenizer.hpp"
 
 namespace vit {
 namespace {
 
 namespace fs = std::filesystem;
+using Words = std::initializer_list<std::string_view>;
 
-constexpr const char* kHowToTokenize = "scripts/tokenize_text.py makes token files from .jsonl and .txt";
+bool is_among(std::string_view word, Words words) { return std::ranges::find(words, word) != words.end(); }
 
-enum class NamedSplit : std::uint8_t { unnamed, train, validation, test };
-
-bool is_among(std::string_view word, std::initializer_list<std::string_view> words) {
-  return std::ranges::find(words, word) != words.end();
+bool ends_in(std::string_view name, Words endings) {
+  return std::ranges::any_of(endings, [&](std::string_view ending) { return name.ends_with(ending); });
 }
 
-// A word is a run of letters, so "fineweb_train_01" names a split and "constraints" does not.
-std::set<NamedSplit> splits_named(const std::string& name) {
-  std::set<NamedSplit> splits;
-  std::string word;
-  for (const char letter : lower_case(name) + '.') {
-    if (letter >= 'a' && letter <= 'z') {
-      word += letter;
-      continue;
+// ---- Which files count
+
+// What lies beside data, and is none. The indexes are those that Megatron caches.
+bool is_side_file(const std::string& name) {
+  return is_among(name.substr(0, name.find('.')), {"readme", "license", "dataset_info", "dataset_infos"}) ||
+         is_among(name, {"requirements.txt", "prepare.py", "meta.pkl", "thumbs.db", "desktop.ini"}) ||
+         ends_in(name, {"~", ".bak", "_idx.npy", "_index.npy"}) || std::ranges::count(kTokenizerFiles, name) > 0;
+}
+
+bool holds_a_run_or_a_model(const fs::path& folder) {
+  const auto has_any = [&](Words names) {
+    return std::ranges::any_of(names, [&](std::string_view name) { return stamp_of(folder / name).has_value(); });
+  };
+  return has_any({kConfigFile, kModelFile}) && has_any({kMetricsFile, kRecordFile, "manifest.json", "model.safetensors",
+                                                        "model.safetensors.index.json", "pytorch_model.bin"});
+}
+
+// `above` has the folders on the way here, since links may lead in a circle.
+void add_files(const fs::path& top, const fs::path& inner, std::set<fs::path> above, std::set<std::string>& names) {
+  if (!above.insert(fs::canonical(top / inner)).second) return;
+  for (const fs::directory_entry& entry : fs::directory_iterator(top / inner)) {
+    fs::path name = entry.path().filename();
+    if (name.native().starts_with('.') || is_among(name.native(), {"__MACOSX", "__pycache__", "lost+found"})) continue;
+    std::error_code unreadable;  // a broken link is reported when it is opened
+    if (entry.is_directory(unreadable)) {
+      if (!holds_a_run_or_a_model(entry.path()) && name != kChatTemplates) add_files(top, inner / name, above, names);
+    } else if (!is_side_file(lower_case(name))) {
+      names.insert(inner / (name.extension() == ".idx" ? name.replace_extension(".bin") : name));
     }
-    if (is_among(word, {"train", "training"})) splits.insert(NamedSplit::train);
-    if (is_among(word, {"val", "valid", "validation", "dev", "eval"})) splits.insert(NamedSplit::validation);
-    if (is_among(word, {"test", "testing"})) splits.insert(NamedSplit::test);
-    word.clear();
   }
-  return splits;
 }
 
-// The files that hold tokens and those that hold text, as paths from the top folder.
-struct FoundFiles {
-  std::set<std::string> tokens;
-  std::set<std::string> texts;
+bool is_packed(const std::string& path) {
+  return ends_in(lower_case(path), {".gz", ".bz2", ".xz", ".zst", ".zstd", ".zip", ".tar"});
+}
 
-  void add_file(fs::path name) {
-    const std::string lower = lower_case(name.filename());
-    if (lower.ends_with(".idx")) name.replace_extension(".bin");  // which is reported if it is missing
-    if (lower.ends_with(".idx") || lower.ends_with(".bin")) tokens.insert(name);
-    if (is_text_file(lower) && !is_among(lower, {"merges.txt", "readme.txt", "license.txt", "requirements.txt"}))
-      texts.insert(name);
-  }
+bool holds_tokens(const std::string& path) {
+  return !is_text_file(is_packed(path) ? fs::path(path).stem().native() : path);
+}
 
-  // Of the top folder's folders, it enters those that are named for a split.
-  void add_folder(const fs::path& top, const fs::path& inner) {
-    std::error_code error;
-    for (fs::directory_iterator entry(top / inner, error), end; !error && entry != end; entry.increment(error)) {
-      const std::string name = entry->path().filename();
-      if (name.starts_with('.')) continue;
-      std::error_code unreadable;  // a broken link is reported when it is opened
-      if (!entry->is_directory(unreadable)) {
-        add_file(inner / name);
-      } else if (inner.empty() && !splits_named(name).empty()) {
-        add_folder(top, name);
+void require_readable(const std::string& path) {
+  if (is_packed(path)) throw InputError(path + ": unpack this first, or give its text to tokenize_text.py");
+  if (!ends_in(lower_case(path), {".json", ".jsonl", ".ndjson", ".parquet", ".arrow", ".csv", ".tsv"})) return;
+  throw InputError(path + ": records are not read as plain text; tokenize_text.py makes tokens of JSON and Parquet");
+}
+
+// ---- Their splits
+
+// What a path says. A word is a run of letters, so "fineweb_train_01" names a split and "constraints" does not.
+struct Name {
+  std::set<DataSplit> splits;  // that its outermost part with any such word names
+  std::string other_words;     // of that part, or else of the file's own name
+  std::string part;
+
+  explicit Name(const fs::path& path) {
+    for (auto next = path.begin(); next != path.end() && splits.empty(); ++next) {
+      part = *next;
+      other_words.clear();
+      std::string word;
+      for (const char letter : lower_case(part) + '.') {
+        if (letter >= 'a' && letter <= 'z') {
+          word += letter;
+        } else if (!word.empty()) {
+          add(std::exchange(word, ""));
+        }
       }
     }
-    if (error) throw InputError((top / inner).string() + ": cannot read: " + error.message());
   }
+
+  void add(const std::string& word) {
+    if (is_among(word, {"train", "training"})) {
+      splits.insert(DataSplit::train);
+    } else if (is_among(word, {"val", "valid", "validation", "dev", "eval"})) {
+      splits.insert(DataSplit::val);
+    } else if (is_among(word, {"test", "testing"})) {
+      splits.insert(DataSplit::test);
+    } else if (!is_among(word, {"bin", "npy", "txt", "md"})) {
+      other_words += word + ' ';
+    }
+  }
+
+  std::optional<DataSplit> split() const { return splits.size() == 1 ? std::optional(*splits.begin()) : std::nullopt; }
 };
 
-SplitPaths find_in_folder(const fs::path& folder) {
-  const auto refuse = [&](const std::string& cause) { throw InputError(folder.string() + ": " + cause); };
-  FoundFiles listing;
-  listing.add_folder(folder, "");
-  if (listing.tokens.contains("data_batch_1.bin")) refuse("this holds CIFAR's images, and the model needs tokens");
-  const std::set<std::string>& names = listing.tokens.empty() ? listing.texts : listing.tokens;
-  if (names.empty()) refuse(fmt::format("there is no .bin file of tokens and no .txt file; {}", kHowToTokenize));
+// Beside files that say no split, a word such as "test" may be part of a title.
+void require_clear_splits(const std::string& folder, const std::set<std::string>& files) {
+  std::map<std::string, std::string> unnamed;  // a file for each list of words
+  for (const std::string& file : files) {
+    if (const Name name(file); name.splits.empty()) unnamed.emplace(name.other_words, file);
+  }
+  for (const std::string& file : files) {
+    const Name name(file);
+    const auto refuse = [&](const std::string& cause) {
+      throw InputError(fmt::format("{}: the name {} says {}. Sort the files into the folders train, val and test",
+                                   folder, printable(name.part), cause));
+    };
+    if (name.splits.size() > 1) refuse("more than one split");
+    if (name.splits.empty() || unnamed.empty()) continue;
+    if (name.split() == DataSplit::train || (!name.other_words.empty() && !unnamed.contains(name.other_words)))
+      refuse(fmt::format("a split, but {} says none", printable(unnamed.begin()->second)));
+  }
+}
 
-  std::map<NamedSplit, std::vector<std::string>> paths;
-  for (const std::string& name : names) {
-    const std::set<NamedSplit> splits = splits_named(name.substr(0, name.find('/')));
-    if (splits.size() > 1) refuse(fmt::format("the name of {} says more than one split; rename it", printable(name)));
-    paths[splits.empty() ? NamedSplit::unnamed : *splits.begin()].push_back(folder / name);
-  }
-  if (paths.contains(NamedSplit::train) && paths.contains(NamedSplit::unnamed)) {
-    const auto first = [&](NamedSplit split) { return printable(fs::path(paths[split][0]).filename().string()); };
-    refuse(fmt::format("{} is to train on, but the name of {} says no split; put train or val in it, or move it away",
-                       first(NamedSplit::train), first(NamedSplit::unnamed)));
-  }
-  const NamedSplit train = paths.contains(NamedSplit::train) ? NamedSplit::train : NamedSplit::unnamed;
-  const NamedSplit test = paths.contains(NamedSplit::validation) ? NamedSplit::validation : NamedSplit::test;
-  return {folder, paths[train], paths[test]};
+std::set<std::string> files_in(const std::string& folder) try {
+  std::set<std::string> names;
+  add_files(folder, "", {}, names);
+  if (names.contains("data_batch_1.bin"))
+    throw InputError(folder + ": this holds CIFAR's images, and the model needs tokens");
+  if (names.empty()) throw InputError(folder + ": there is no file of tokens or of text");
+  if (std::ranges::any_of(names, holds_tokens)) std::erase_if(names, std::not_fn(holds_tokens));  // their sources
+  return names;
+} catch (const fs::filesystem_error& error) {
+  throw InputError(error.path1().string() + ": cannot read: " + error.code().message());
 }
 
 }  // namespace
 
-bool SplitPaths::is_text() const { return is_text_file(train.empty() ? test[0] : train[0]); }
-
-SplitPaths find_token_files(const std::string& path) {
-  std::error_code error;
-  if (fs::is_directory(path, error)) return find_in_folder(path);
-  fs::path file = !stamp_of(path) && stamp_of(path + ".bin") ? path + ".bin" : path;
-  if (file.extension() == ".idx") file.replace_extension(".bin");
-  File::open(file);  // says why it cannot be read
-  if (!is_text_file(file) && lower_case(file.extension()) != ".bin")
-    throw InputError(
-        fmt::format("{}: a file of tokens ends in .bin, and one of text in .txt; {}", path, kHowToTokenize));
-  return {file.parent_path(), {file}, {}};
-}
-
-bool names_a_test_split(const std::string& name) {
-  const std::set<NamedSplit> splits = splits_named(name);
-  return !splits.empty() && !splits.contains(NamedSplit::train);
+Corpus find_corpus(const std::string& path) {
+  fs::path top = path;
+  std::set<std::string> names;
+  std::error_code ignored;
+  const bool is_folder = fs::is_directory(path, ignored);
+  if (is_folder) {
+    names = files_in(path);
+  } else {
+    if (!stamp_of(path) && stamp_of(path + ".bin")) top += ".bin";
+    if (top.extension() == ".idx") top.replace_extension(".bin");
+    names = {top.filename()};
+    top = top.parent_path();
+  }
+  Corpus corpus{.folders = {top.empty() ? "." : top}, .is_text = !holds_tokens(*names.begin())};
+  for (const std::string& name : names) {
+    require_readable(top / name);
+    corpus.files[top / name] = Name(name).split();
+    for (fs::path inner = name; inner.has_parent_path();) corpus.folders.insert(top / (inner = inner.parent_path()));
+  }
+  if (is_folder) require_clear_splits(path, names);
+  return corpus;
 }
 
 }  // namespace vit

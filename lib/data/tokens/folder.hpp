@@ -1,24 +1,22 @@
-// Which files `data.path` stands for, and which split each belongs to.
+// Which files `data.path` stands for, and which split each belongs to. docs/token_data.md has the rules.
 #pragma once
 
+#include <map>
+#include <optional>
+#include <set>
 #include <string>
-#include <vector>
+
+#include "lib/config/config.hpp"
 
 namespace vit {
 
-// Each list is in the order of the names' bytes. At least one has a file, and all files are text or none is.
-struct SplitPaths {
-  std::string folder;  // where a tokenizer would be
-  std::vector<std::string> train;
-  std::vector<std::string> test;  // empty if the end of `train` is to be held out
-
-  bool is_text() const;
+struct Corpus {
+  std::map<std::string, std::optional<DataSplit>> files;  // with the split that each one's path says. Never empty
+  std::set<std::string> folders;                          // on the way to them, where their tokenizer may lie
+  bool is_text = false;                                   // all files are, or none is
 };
 
-// `path` is a folder, a file, or Megatron's prefix. Throws InputError if it has no tokens or its splits are ambiguous.
-SplitPaths find_token_files(const std::string& path);
-
-// Whether a word of this name, such as `val`, marks a split to score.
-bool names_a_test_split(const std::string& name);
+// `path` is a folder, a file, or Megatron's prefix. Throws InputError if a file's use or its split would be a guess.
+Corpus find_corpus(const std::string& path);
 
 }  // namespace vit

@@ -1,4 +1,4 @@
-// From a config to its training tokens, its test tokens and its vocabulary.
+// From a config to the tokens that a job trains on, those that it scores, and their listing.
 #pragma once
 
 #include "lib/data/task.hpp"
@@ -7,8 +7,8 @@
 namespace vit {
 
 struct TokenSplits {
-  TokenStream train;  // empty for evaluation
-  TokenStream test;
+  TokenStream train;
+  TokenStream test;  // what an evaluation scores
   Listing listing;
 };
 

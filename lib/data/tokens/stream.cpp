@@ -93,18 +93,6 @@ void TokenStream::read(Index first, std::span<Index> into, const Vocabulary& voc
                                vocabulary.cause));
 }
 
-Index TokenStream::largest_token(const Vocabulary& vocabulary) const {
-  constexpr Index kAtOnce = Index{1} << 16U;
-  Index largest = 0;
-  std::vector<Index> tokens;
-  for (Index first = 0; first < size(); first += kAtOnce) {
-    tokens.resize(std::min(kAtOnce, size() - first));
-    read(first, tokens, vocabulary);
-    largest = std::max(largest, std::ranges::max(tokens));
-  }
-  return largest;
-}
-
 TokenStream join_files(std::vector<TokenFile> files, std::shared_ptr<const FileSet> listed) {
   const auto source = std::make_shared<JoinedFiles>(std::move(files), std::move(listed));
   return {source, {0, source->size()}};

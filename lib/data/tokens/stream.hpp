@@ -38,9 +38,6 @@ struct TokenStream {
 
   // Throws InputError, naming the file and the place, for a token outside the vocabulary.
   void read(Index first, std::span<Index> into, const Vocabulary& vocabulary) const;
-
-  // Reads all tokens in that way, a block at a time. It is 0 if there is none.
-  Index largest_token(const Vocabulary& vocabulary) const;
 };
 
 // The files' tokens, one file after the other. Only a few files are open at a time. If they are `listed`, in sorted

@@ -5,8 +5,6 @@
 
 namespace vit {
 
-inline constexpr Index kByteVocabulary = 256;
-
 // A sample is `Config::sequence_length()` tokens, and each token's target is the one after it.
 const Task& next_token_prediction();
 

@@ -2,9 +2,12 @@
 
 #include <fmt/format.h>
 
+#include <algorithm>
 #include <array>
 #include <bit>
 #include <cstring>
+#include <limits>
+#include <sstream>
 #include <vector>
 
 #include "lib/base/extent.hpp"
@@ -34,10 +37,17 @@ void widen(std::string_view bytes, std::span<Index> into) {
   for (Index i = 0; i < std::ssize(into); ++i) into[i] = Index{number_at<Number>(bytes, i * Index{sizeof(Number)})};
 }
 
+template <class Number>
+Index largest_of(std::string_view bytes) {
+  Number largest = 0;
+  for (Index at = 0; at + Index{sizeof(Number)} <= std::ssize(bytes); at += sizeof(Number))
+    largest = std::max(largest, number_at<Number>(bytes, at));
+  return static_cast<Index>(std::min<std::uint64_t>(largest, std::numeric_limits<std::uint32_t>::max()));
+}
+
 std::string index_path(const std::string& data) { return data.substr(0, data.rfind('.')) + ".idx"; }
 
 void refuse_other_kinds(const Extent& file, std::string_view start) {
-  if (start.starts_with("\x93NUMPY")) file.refuse("this is a NumPy array with a header; write it with `tofile`");
   if (start.starts_with('\x80')) return;  // a pickle's two bytes are common tokens too
   if (const std::string kind = recognise(start); !kind.empty()) file.refuse("this is " + kind);
 }
@@ -115,30 +125,73 @@ TokenFile inspect_llmc(const Extent& file, std::string_view header) {
   return data;
 }
 
-// In wider tokens, every second 16 bits are nearly zero while the others are not.
-bool has_wider_tokens(std::string_view start) {
-  std::array<std::uint16_t, 2> largest{};
-  for (Index i = 0; i < std::ssize(start) / 2; ++i)
-    largest[i % 2] = std::max(largest[i % 2], number_at<std::uint16_t>(start, 2 * i));
-  return start.size() >= 256 && largest[0] >= 64 && largest[1] < 4;
+// Its header is a Python literal, such as {'descr': '<u2', 'fortran_order': False, 'shape': (3, 1024), }.
+TokenFile inspect_numpy(const Extent& file, std::string_view start) {
+  const auto after = [&](std::string_view key) {
+    const std::size_t at = start.find(key);
+    if (at == std::string_view::npos) file.refuse("NumPy's header is cut short or damaged");
+    return start.substr(at + key.size());
+  };
+  const std::string_view type = after("'descr': ").substr(0, 5);
+  if (type.size() < 5 || "<|"sv.find(type[1]) > 1 || "ui"sv.find(type[2]) > 1 || "1248"sv.find(type[3]) > 3)
+    file.refuse(fmt::format("its type is {}, and tokens are little-endian whole numbers", printable(type)));
+  if (after("'fortran_order': ").starts_with('T'))
+    file.refuse("it is stored by columns; save np.ascontiguousarray of it");
+  const Index offset =
+      start[6] == 1 ? 10 + number_at<std::uint16_t>(start, 8) : 12 + Index{number_at<std::uint32_t>(start, 8)};
+  TokenFile data{file.name, offset, (file.size() - offset) / (type[3] - '0'), type[3] - '0', type[2] == 'i'};
+  std::istringstream shape{std::string(after("'shape': ("))};
+  double tokens = 1;
+  for (double size = 0; shape >> size; shape.ignore()) tokens *= size;
+  if (offset % 8 != 0 || data.tokens < 0 || tokens != static_cast<double>(data.tokens) ||
+      data.byte_of(data.tokens) != file.size())
+    file.refuse(fmt::format("the file ends at byte {}, but its header counts {:.0f} tokens from byte {}", file.size(),
+                            tokens, offset));
+  return data;
 }
 
-TokenFile inspect_bare(const Extent& file, std::string_view start) {
+// Bytes, unlike the two halves of 16-bit tokens, are alike at even and at odd places, and stop short of 255.
+bool seem_to_be_bytes(std::string_view sample) {
+  std::array<Index, 256> surplus{};
+  for (Index i = 0; i < std::ssize(sample); ++i) surplus[number_at<std::uint8_t>(sample, i)] += i % 2 == 0 ? 1 : -1;
+  Index unlike = -std::abs(surplus[0]);  // zeros may be padding
+  for (const Index count : surplus) unlike += std::abs(count);
+  const Index others = std::ssize(sample) - std::ranges::count(sample, '\0');
+  return others >= 1024 && unlike < others / 4 && largest_of<std::uint8_t>(sample) < 0xF5;
+}
+
+// No vocabulary reaches 2^20, so the upper 16 bits of a wider token are nearly zero, and any further ones are zero.
+Index tell_width(const Extent& file) {
+  constexpr Index kRun = 16384;
+  std::string sample;
+  for (Index at = 0; at < file.size(); at += std::max(kRun, round_up(file.size() / 4, 8)))
+    sample += file.text({at, at + kRun});
+  std::array<Index, 4> largest{};  // of each 16 bits of 64
+  for (Index i = 0; i < std::ssize(sample) / 2; ++i)
+    largest[i % 4] = std::max<Index>(largest[i % 4], number_at<std::uint16_t>(sample, 2 * i));
+  const Index lower = std::max(largest[0], largest[2]);
+  const Index upper = std::max(largest[1], largest[3]);
+  const bool is_wide = upper == 0 ? lower > 0 : upper < 16 && lower >= 4096;
+  const bool is_short = file.size() < 128;
+  if (is_wide ? is_short && file.size() % 4 == 0 : seem_to_be_bytes(sample))
+    file.refuse("its tokens may not have 16 bits, and nothing says how many they have; set data.token_bits");
+  if (!is_wide || is_short) return 2;
+  return largest[2] == 0 && largest[3] == 0 ? 8 : 4;
+}
+
+TokenFile inspect_bare(const Extent& file, std::string_view start, std::optional<Index> bits) {
   refuse_other_kinds(file, start);
   if (file.size() == 0) file.refuse("the file is empty");
-  if (file.size() % 2 != 0)
-    file.refuse(fmt::format("the file is cut short, at byte {}, within a 16-bit token", file.size()));
-  if (has_wider_tokens(start)) {
-    file.refuse(fmt::format("its tokens seem to have more than 16 bits, so it needs Megatron's index, {}",
-                            index_path(file.name)));
-  }
-  return {.path = file.name, .tokens = file.size() / 2};
+  const Index width = bits ? *bits / 8 : tell_width(file);
+  if (file.size() % width != 0)
+    file.refuse(fmt::format("the file is cut short, at byte {}, within a {}-bit token", file.size(), 8 * width));
+  return {.path = file.name, .tokens = file.size() / width, .width = width};
 }
 
 TokenFile inspect_text(const Extent& file, std::string_view start) {
   refuse_other_kinds(file, start);
   if (start.starts_with("\xFF\xFE") || start.starts_with("\xFE\xFF") || start.find('\0') < 4)
-    file.refuse("this is UTF-16 or UTF-32, and text is read as bytes; save it as UTF-8");
+    file.refuse("this is UTF-16, UTF-32 or no text at all; save text as UTF-8, and name a file of tokens .bin");
   return {.path = file.name, .tokens = file.size(), .width = 1};
 }
 
@@ -155,14 +208,46 @@ void TokenFile::read(const File& file, Index first, std::span<Index> into) const
   }
 }
 
-bool is_text_file(const std::string& path) { return lower_case(path).ends_with(".txt"); }
+Index TokenFile::largest_token(Index start, std::string_view bytes) const {
+  bytes.remove_prefix(std::clamp<Index>(offset - start, 0, std::ssize(bytes)));
+  switch (width) {
+    case 1: return largest_of<std::uint8_t>(bytes);
+    case 2: return largest_of<std::uint16_t>(bytes);
+    case 4: return largest_of<std::uint32_t>(bytes);
+    default: return largest_of<std::uint64_t>(bytes);
+  }
+}
 
-TokenFile inspect_token_file(const std::string& path) {
+void TokenFile::require_utf8(Index start, std::string_view bytes) const {
+  const auto continuation = [](std::string_view text) {  // the bytes that finish a character from before
+    const auto starts_one = [](char byte) { return std::countl_one(static_cast<unsigned char>(byte)) != 1; };
+    text = text.substr(0, 3);
+    return text.substr(0, std::ranges::find_if(text, starts_one) - text.begin());
+  };
+  const Index end = start + std::ssize(bytes);
+  std::string text(bytes);
+  if (end < tokens) text += continuation(Extent::open(path).text({end, end + 3}));
+  for (std::size_t line = start > 0 ? continuation(bytes).size() : 0, next = 0; line < text.size(); line = next + 1) {
+    next = std::min(text.find('\n', line), text.size());
+    if (is_utf8(std::string_view(text).substr(line, next - line))) continue;
+    throw InputError(
+        fmt::format("{}: the line at byte {} is not UTF-8; save the file as UTF-8, as `iconv -t utf-8` does", path,
+                    start + static_cast<Index>(line)));
+  }
+}
+
+bool is_text_file(const std::string& path) {
+  const std::string name = lower_case(path);
+  return !name.ends_with(".bin") && !name.ends_with(".npy");
+}
+
+TokenFile inspect_token_file(const std::string& path, std::optional<Index> bits) {
   const Extent file = Extent::open(path);
   const std::string start = file.text(kStart);
   if (is_text_file(path)) return inspect_text(file, start);
+  if (start.starts_with("\x93NUMPY")) return inspect_numpy(file, start);
   if (stamp_of(index_path(path))) return inspect_megatron(file, Extent::open(index_path(path)));
-  return is_from_llmc(start) ? inspect_llmc(file, start) : inspect_bare(file, start);
+  return is_from_llmc(start) ? inspect_llmc(file, start) : inspect_bare(file, start, bits);
 }
 
 void check_index(const TokenFile& data, Range sequences) {

@@ -1,6 +1,8 @@
-// One file of tokens, in Megatron's, llm.c's or nanoGPT's format, or of text. docs/token_data.md has the layouts.
+// One file of tokens, in Megatron's, llm.c's, NumPy's or nanoGPT's format, or of text. docs/token_data.md has the
+// layouts.
 #pragma once
 
+#include <optional>
 #include <span>
 #include <string>
 
@@ -21,13 +23,20 @@ struct TokenFile {
 
   // The tokens from `first` on, as they are stored, so they may lie outside any vocabulary.
   void read(const File& file, Index first, std::span<Index> into) const;
+
+  // Of the tokens in these bytes of the file, which start at a multiple of 8. A negative one counts as a large one.
+  Index largest_token(Index start, std::string_view bytes) const;
+
+  // Throws InputError unless the characters that start in these bytes of the file are UTF-8.
+  void require_utf8(Index start, std::string_view bytes) const;
 };
 
-bool is_text_file(const std::string& path);
+bool is_text_file(const std::string& path);  // by its name: any but a .bin or a .npy
 
 // Tells the format from the name, the first bytes and an index beside the file. Throws InputError for a file that is
-// cut short or is of another kind. The time that it takes does not depend on the file's size.
-TokenFile inspect_token_file(const std::string& path);
+// cut short or is of another kind. The time that it takes does not depend on the file's size. `bits` is the
+// width of tokens that have no header and no index.
+TokenFile inspect_token_file(const std::string& path, std::optional<Index> bits = {});
 
 // Throws InputError unless each of these sequences of Megatron's index ends where the next one starts.
 void check_index(const TokenFile& data, Range sequences);

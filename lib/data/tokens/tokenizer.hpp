@@ -3,6 +3,7 @@
 
 #include <map>
 #include <optional>
+#include <set>
 #include <string>
 
 #include "lib/data/listing.hpp"
@@ -10,21 +11,44 @@
 namespace vit {
 
 inline constexpr Index kLargestVocabulary = Index{1} << 24U;  // the limit of model.vocab_size
+inline constexpr Index kByteVocabulary = 256;
 inline constexpr const char* kTokenizerJson = "tokenizer.json";
+inline constexpr const char* kChatTemplates = "additional_chat_templates";  // a folder
 
-// Those of kTokenizerFiles that the folder has.
-FileTexts read_tokenizer_files(const std::string& folder);
+class Tokenizer {
+ public:
+  Tokenizer() = default;  // none
+  Tokenizer(FileTexts files, std::string origin);
 
-// A tokenizer that gives byte b of UTF-8 text the token b.
-FileTexts byte_tokenizer_files();
+  static Tokenizer read(const std::string& path);  // a folder, which need not have one, or a tokenizer.json
+  static Tokenizer of_bytes();                     // gives byte b of UTF-8 text the token b
 
-// The path of the folder's tokenizer, if it has one that does anything else.
-std::optional<std::string> find_subword_tokenizer(const std::string& folder);
+  bool exists() const { return !files_.empty(); }
+  const FileTexts& files() const { return files_; }
+  const std::string& origin() const { return origin_; }
 
-// Whether two tokenizer.json files give their tokens the same numbers. Tokens that were added later do not count.
-bool have_same_vocabulary(const std::string& one, const std::string& other);
+  // Its largest token plus one. It is 0 if the files do not tell, as SentencePiece's do not.
+  Index size() const { return tokens_.empty() ? 0 : tokens_.rbegin()->first + 1; }
 
-// The largest token of a tokenizer.json, plus one.
-Index vocabulary_of_tokenizer(const std::string& path);
+  bool gives_bytes() const;
+  std::optional<Index> special_token(const std::string& role) const;  // such as "eos_token"
+
+  // Makes it load as it is in any model's folder, where transformers would fill the gaps from that model's family.
+  // `last_token` ends the data, so it is the end token if it is a special one and no other is named.
+  void pin(std::optional<Index> last_token);
+
+  // The tokenizer for a model that knows `other`'s tokens and now learns these. Throws InputError if the two number
+  // their tokens differently.
+  Tokenizer joined_with(const Tokenizer& other) const;
+
+ private:
+  std::string special_text(const std::string& role) const;
+  std::optional<Index> first_conflict_with(const Tokenizer& other) const;  // a token may take a free or spare number
+
+  FileTexts files_;
+  std::string origin_;
+  std::map<Index, std::string> tokens_;
+  std::set<Index> added_;  // the special tokens, and others that were added after it was trained
+};
 
 }  // namespace vit

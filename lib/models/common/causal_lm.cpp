@@ -17,6 +17,61 @@ constexpr const char* kHead = "lm_head.weight";
 
 Index vocabulary(const Config& config) { return config.model.vocab_size.value_or(kByteVocabulary); }
 
+// A table's dimension of tokens, which is the first in the tensor of a Hugging Face folder.
+template <class Both>
+auto& tokens_of(Both& both, const ParameterSpec& table) {
+  return table.hub.transposed ? both.cols : both.rows;
+}
+
+// Tokens that `stored` lacks start at the mean of its own, so that the model at first gives them little probability.
+std::vector<float> read_table(StoredWeights& weights, const ParameterSpec& stored, const Parameter& table) {
+  constexpr Index kAtOnce = 1024;
+  const bool by_columns = stored.hub.transposed;
+  const Range all{0, tokens_of(stored, stored).size()};
+  const Range own = tokens_of(table, stored);
+  const Range features = by_columns ? table.rows : table.cols;
+  if (own.end <= all.end) return weights.read(stored, table.rows, table.cols);
+
+  const auto place = [&](Range tokens, Index token, Index feature) {
+    return by_columns ? feature * tokens.size() + token - tokens.begin
+                      : (token - tokens.begin) * features.size() + feature;
+  };
+  std::vector<float> shard(own.size() * features.size());
+  std::vector<double> sums(features.size());
+  for (Index first = 0; first < all.end; first += kAtOnce) {
+    const Range some = all.overlap({first, first + kAtOnce});
+    const std::vector<float> values =
+        by_columns ? weights.read(stored, features, some) : weights.read(stored, some, features);
+    for (Index token = some.begin; token < some.end; ++token) {
+      for (Index feature = 0; feature < features.size(); ++feature) {
+        sums[feature] += values[place(some, token, feature)];
+        if (own.contains(token)) shard[place(own, token, feature)] = values[place(some, token, feature)];
+      }
+    }
+  }
+  for (Index token = std::max(own.begin, all.end); token < own.end; ++token) {
+    for (Index feature = 0; feature < features.size(); ++feature)
+      shard[place(own, token, feature)] = static_cast<float>(sums[feature] / static_cast<double>(all.end));
+  }
+  return shard;
+}
+
+// Generation stops at the token that ends the data's documents, and at those that the model knew before.
+void add_special_tokens(const Tokenizer& tokenizer, Index vocabulary, nlohmann::ordered_json& json) {
+  const Index start = tokenizer.special_token("bos_token").value_or(vocabulary);
+  const Index end = tokenizer.special_token("eos_token").value_or(vocabulary);
+  if (start < vocabulary && json["bos_token_id"].is_null()) json["bos_token_id"] = start;
+  if (end >= vocabulary) return;
+  nlohmann::ordered_json& ends = json["eos_token_id"];
+  if (std::find(ends.begin(), ends.end(), end) != ends.end()) return;  // a number is a list of one to its iterators
+  if (ends.is_null()) {
+    ends = end;
+    return;
+  }
+  if (!ends.is_array()) ends = nlohmann::ordered_json::array({ends});
+  ends.push_back(end);
+}
+
 }  // namespace
 
 const Task& CausalLm::task() const { return next_token_prediction(); }
@@ -85,20 +140,43 @@ std::string CausalLm::size_note(const Config& config) const {
 }
 
 std::vector<std::string> CausalLm::load_weights(const Config& config, const StoredModel& from,
-                                                const Listing& /*listing*/, Use /*use*/, const StageParameters& stages,
+                                                const Listing& /*listing*/, Use use, const StageParameters& stages,
                                                 Parameters& parameters) const {
-  const std::string& folder = from.folder;
-  const std::unique_ptr<StoredWeights> weights = open_weights(folder, {backbone()});
-  const nlohmann::json stored = read_hub_json(folder + "/" + kModelFile).value("tie_word_embeddings", nlohmann::json());
-  const bool was_tied = stored.is_null() ? ties_by_default() : stored == true;
-  if (!was_tied && config.model.tie_word_embeddings == true && weights->size(kHead)) {
-    throw InputError(fmt::format("{}, which would discard the trained head of the model in {}",
-                                 config.quote("model.tie_word_embeddings"), folder));
+  const std::unique_ptr<StoredWeights> weights = open_weights(from.folder, {backbone()});
+  const std::string table = embedding(config).table.name;
+  const nlohmann::json tied =
+      read_hub_json(from.folder + "/" + kModelFile).value("tie_word_embeddings", nlohmann::json());
+  const bool was_tied = tied.is_null() ? ties_by_default() : tied == true;
+  const Index stored_size = weights->size(table).value_or(weights->size(kHead).value_or(0));
+  const Index stored_tokens = stored_size / config.model.hidden_size;
+  const bool grows = use == Use::training && stored_tokens > 0 && stored_tokens < vocabulary(config);
+
+  // A tied table may be stored under either of its names.
+  const auto is_table = [&](const ParameterSpec& spec) { return spec.name == table || spec.name == kHead; };
+  const auto as_stored = [&](ParameterSpec spec) {
+    if (is_table(spec) && grows) tokens_of(spec, spec) = {stored_tokens};
+    const std::string other = spec.name == kHead ? table : kHead;
+    if (is_table(spec) && was_tied && !weights->size(spec.name) && weights->size(other)) spec.name = other;
+    return spec;
+  };
+  StageParameters stored = stages;
+  for (std::vector<ParameterSpec>& stage : stored) std::ranges::transform(stage, stage.begin(), as_stored);
+  const bool has_both = config.model.tie_word_embeddings == true && weights->size(table) && weights->size(kHead);
+  if (has_both) stored[0].emplace_back(*std::ranges::find_if(stored[0], is_table)).name = kHead;
+  weights->expect(stored, [&](const std::string& tensor) { return is_buffer(tensor); });
+
+  for (const Parameter& parameter : parameters.all()) {
+    const ParameterSpec spec = as_stored(parameter.spec);
+    const std::vector<float> values =
+        is_table(spec) ? read_table(*weights, spec, parameter) : weights->shard_of(parameter);
+    if (has_both && is_table(spec) && values != read_table(*weights, stored[0].back(), parameter)) {
+      throw InputError(fmt::format("{}, which would discard the trained head of the model in {}; set it to false",
+                                   config.quote("model.tie_word_embeddings"), from.folder));
+    }
+    parameters.set(parameter, values);
   }
-  // Some tied models store their head all the same.
-  weights->expect(stages, [&](const std::string& tensor) { return tensor == kHead || is_buffer(tensor); });
-  for (const Parameter& parameter : parameters.all()) parameters.set(parameter, weights->shard_of(parameter));
-  return {};
+  if (!grows) return {};
+  return {fmt::format("with {} at the mean of the others", counted(vocabulary(config) - stored_tokens, "new token"))};
 }
 
 HubFiles CausalLm::hub_files(const Config& config, const StoredModel& from, const Listing& listing) const {
@@ -113,11 +191,17 @@ HubFiles CausalLm::hub_files(const Config& config, const StoredModel& from, cons
                {"vocab_size", vocabulary(config)},
                {"tie_word_embeddings", config.model.tie_word_embeddings == true},
                {"initializer_range", config.model.initializer_range}});
-  HubFiles files =
-      listing.tokenizer.empty() && !from.folder.empty() ? read_tokenizer_files(from.folder) : listing.tokenizer;
-  files[kModelFile] = hub_json_text(json);
+  const bool keeps_tokenizer = listing.tokenizer.empty() && !from.folder.empty();
+  const Tokenizer tokenizer =
+      keeps_tokenizer ? Tokenizer::read(from.folder) : Tokenizer(listing.tokenizer, config.data.path);
+  HubFiles files = tokenizer.files();
+  const auto add = [&](const char* name, nlohmann::ordered_json content) {
+    add_special_tokens(tokenizer, vocabulary(config), content);
+    files[name] = hub_json_text(content);
+  };
+  add(kModelFile, json);
   const std::filesystem::path generation = std::filesystem::path(from.folder) / kGenerationFile;
-  if (!from.folder.empty() && stamp_of(generation)) files[kGenerationFile] = hub_json_text(read_hub_json(generation));
+  if (!from.folder.empty() && stamp_of(generation)) add(kGenerationFile, read_hub_json(generation));
   return files;
 }
 

@@ -40,10 +40,12 @@ class Gpt2 final : public CausalLm {
     found.require("scale_attn_by_inverse_layer_idx", false);
     found.require("add_cross_attention", false);
     found.take("vocab_size", "vocab_size", 50257);
-    found.take("max_position_embeddings", "n_positions", 1024);
-    found.take("hidden_size", "n_embd", 768);
-    found.take("num_hidden_layers", "n_layer", 12);
-    found.take("num_attention_heads", "n_head", 12);
+    // transformers lets the other families' names stand for GPT-2's own.
+    for (const auto& [key, own, fallback] : {std::tuple{"max_position_embeddings", "n_positions", 1024},
+                                             {"hidden_size", "n_embd", 768},
+                                             {"num_hidden_layers", "n_layer", 12},
+                                             {"num_attention_heads", "n_head", 12}})
+      found.take(key, json.contains(key) ? key : own, fallback);
     found.take("intermediate_size", "n_inner");
     found.take("hidden_act", "activation_function");
     found.take("layer_norm_eps", "layer_norm_epsilon");

@@ -17,7 +17,7 @@ Index head_dim(const Config& config) {
   return config.model.head_dim.value_or(config.model.hidden_size / config.model.num_attention_heads);
 }
 
-// Scaling slows the pairs that turn only a few times over the original context, and leaves the fast ones alone.
+// Linear scaling slows all pairs. Llama 3's slows only those that turn a few times over the original context.
 std::vector<double> rope_frequencies(const Config& config) {
   const ModelConfig& rope = config.model;
   std::vector<double> frequencies;
@@ -28,7 +28,8 @@ std::vector<double> rope_frequencies(const Config& config) {
         static_cast<double>(rope.rope_original_max_position_embeddings) * frequency / (2 * std::numbers::pi);
     const double kept = std::clamp(
         (turns - rope.rope_low_freq_factor) / (rope.rope_high_freq_factor - rope.rope_low_freq_factor), 0.0, 1.0);
-    frequencies.push_back(frequency * (kept + (1 - kept) / rope.rope_factor));
+    frequencies.push_back(rope.rope_type == "linear" ? frequency / rope.rope_factor
+                                                     : frequency * (kept + (1 - kept) / rope.rope_factor));
   }
   return frequencies;
 }
@@ -49,11 +50,14 @@ void take_rope(const nlohmann::json& json, HubSettings& found) {
     throw InputError(found.path() + ": partial_rotary_factor must be 1");
   const std::string kind = text_of(rope.value("rope_type", rope.value("type", nlohmann::json("default"))));
   if (kind == "default") return;
-  if (kind != "llama3")
-    throw InputError(fmt::format("{}: rope_type must be default or llama3, and is {}", found.path(), printable(kind)));
+  if (kind != "llama3" && kind != "linear")
+    throw InputError(
+        fmt::format("{}: rope_type must be default, linear or llama3, and is {}", found.path(), printable(kind)));
+  found.set("rope_type", kind);
   for (const std::string field :
        {"factor", "low_freq_factor", "high_freq_factor", "original_max_position_embeddings"}) {
-    if (!rope.contains(field)) throw InputError(fmt::format("{}: the llama3 scaling lacks {}", found.path(), field));
+    if (kind == "linear" && field != "factor") break;
+    if (!rope.contains(field)) throw InputError(fmt::format("{}: the {} scaling lacks {}", found.path(), kind, field));
     found.set("rope_" + field, rope[field]);
   }
 }
@@ -83,8 +87,16 @@ class Llama final : public CausalLm {
     require(model.rope_low_freq_factor < model.rope_high_freq_factor, "model.rope_low_freq_factor", "must be lower",
             "model.rope_high_freq_factor");
     for (const char* key :
-         {"model.rope_low_freq_factor", "model.rope_high_freq_factor", "model.rope_original_max_position_embeddings"})
-      warn_unless_used(config, model.rope_factor != 1, key, "model.rope_factor");
+         {"model.rope_low_freq_factor", "model.rope_high_freq_factor", "model.rope_original_max_position_embeddings"}) {
+      const bool is_linear = model.rope_type == "linear";
+      warn_unless_used(config, model.rope_factor != 1 && !is_linear, key,
+                       is_linear ? "model.rope_type" : "model.rope_factor");
+    }
+    if (model.hidden_size % model.num_attention_heads != 0) {
+      config.warnings.push_back(
+          fmt::format("{} and {}, but transformers 5 loads a Llama only if its heads divide its width",
+                      config.quote("model.hidden_size"), config.quote("model.num_attention_heads")));
+    }
     if (head_dim(config) == 0 || head_dim(config) % 2 != 0) {
       const std::string cause =
           model.head_dim ? config.quote("model.head_dim")
@@ -177,11 +189,11 @@ class Llama final : public CausalLm {
                                 {"rope_theta", model.rope_theta}};
     if (model.pad_token_id) json["pad_token_id"] = *model.pad_token_id;
     if (model.rope_factor == 1) return json;
-    json["rope_scaling"] = {{"rope_type", "llama3"},
-                            {"factor", model.rope_factor},
-                            {"low_freq_factor", model.rope_low_freq_factor},
-                            {"high_freq_factor", model.rope_high_freq_factor},
-                            {"original_max_position_embeddings", model.rope_original_max_position_embeddings}};
+    json["rope_scaling"] = {{"rope_type", model.rope_type}, {"factor", model.rope_factor}};
+    if (model.rope_type == "linear") return json;
+    json["rope_scaling"].update({{"low_freq_factor", model.rope_low_freq_factor},
+                                 {"high_freq_factor", model.rope_high_freq_factor},
+                                 {"original_max_position_embeddings", model.rope_original_max_position_embeddings}});
     return json;
   }
 };
