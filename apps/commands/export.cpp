@@ -24,7 +24,9 @@ class ExportCommand final : public Command {
   }
 
   int run(const ConfigArguments& arguments, const World& world) const override {
-    const Job job = evaluation_job(read_trained_model(arguments, folder_, world), nullptr, world);
+    TrainedModel trained = read_trained_model(arguments, folder_, world);
+    trained.config.precision = Precision::fp32;  // nothing is computed
+    const Job job = evaluation_job(trained, nullptr, world);
     const std::string& source = job.source.folder;
     const fs::path output = (fs::path(output_) / "").parent_path();
     HubFiles files;

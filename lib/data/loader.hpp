@@ -62,6 +62,11 @@ class Loader {
   // The batch is valid until the next call.
   const Batch& get(Index number);
 
+  // Whether the batch after the one that `get` last returned has been read, after a wait of at most that long.
+  bool is_ready_within(std::chrono::milliseconds wait) const {
+    return !reading_.valid() || reading_.wait_for(wait) == std::future_status::ready;
+  }
+
   // Waits for the batch after the one that `get` last returned. It is null if there is none, or if `get` would throw.
   const Batch* peek() const;
 

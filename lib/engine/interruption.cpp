@@ -1,5 +1,6 @@
 #include "lib/engine/interruption.hpp"
 
+#include "lib/engine/hosts.hpp"
 #include "lib/engine/summary.hpp"
 #include "lib/platform/signals.hpp"
 
@@ -13,6 +14,16 @@ std::function<void()> let_signal_end_step(Context& context) {
     static constexpr Totals kSpoiled{.loss = kNan, .grad_squares = kNan};
     if (must_stop_at_once()) context.run(Upload{&kSpoiled, context.totals});
   };
+}
+
+const char* wait_for_batch(const Loader& loader, const World& world) {
+  for (;;) {
+    std::array<Index, 2> any{loader.is_ready_within(std::chrono::milliseconds(50)) ? 0 : 1,
+                             must_stop_at_once() ? 1 : 0};
+    world.max(any);
+    if (any[1] != 0) return agree_on_stop(world);
+    if (any[0] == 0) return nullptr;
+  }
 }
 
 bool gains_nothing_from_a_graph(const Job& job) {

@@ -158,7 +158,7 @@ void require_finite(const Totals& totals, const std::string& loss_name, Index st
   const Config& config = job.config;
   std::string advice =
       "Try a lower optimizer.lr, or set schedule.warmup_epochs or train.grad_clip. If output.dir has a checkpoint "
-      "already, add --overwrite";
+      "already, add --change-lr to go on from it at another rate, or --overwrite";
   if ((step == 1 && loss_name == "loss") || config.optimizer.lr == 0) {
     const char* input_keys = job.task().words().input_keys;
     advice = fmt::format("No update has changed the weights, so the first ones{} are too large: check {}{}{}",

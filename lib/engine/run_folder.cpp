@@ -134,6 +134,7 @@ void RunFolder::protect_files(bool has_record) const {
     refuse("a best model");
   if (fs::exists(folder / kEventFile) || (has_config && metrics_)) return;
   if (has_config) refuse("a config.yaml that is not a run's");
+  if (fs::exists(folder / kRecordFile) && !metrics_) refuse("a record.json that is not a run's");
   if (metrics_ && metrics_->size() > 0) refuse("a metrics.jsonl that is not a run's");
 }
 

@@ -315,6 +315,7 @@ class Run {
 
   // Returns the signal that has made it give up the step, if one has.
   const char* train_step(Clock::time_point start) {
+    if (const char* signal = step_ > 0 ? wait_for_batch(training_, world_) : nullptr) return signal;
     const Batch& batch = training_.get(step_);
     const Index step = step_ + 1;
     StepRecord record{.step = step,
@@ -348,15 +349,24 @@ class Run {
   // Returns a signal that has come meanwhile, unless the run is complete.
   const char* evaluate() {
     const char* signal = nullptr;
+    std::function<void()> end_batch;
+    Index batches = 0;
     const auto stop = [&] {
+      end_batch();
       signal = agree_on_stop(world_);
+      if (signal == nullptr && ++batches < test_.batches_per_epoch())
+        end_batch = let_signal_end_step(worker_.context());
       return signal != nullptr;
     };
     const std::unique_ptr<Scorer> scorer = launch_.data().scorer(config_);
     Totals totals;
-    worker_.optimizer().with_ema([&] { totals = vit::evaluate(job_, world_, worker_, test_, *scorer, stop); });
-    if (signal != nullptr && static_cast<Index>(totals.targets) < test_.targets()) return signal;
-    check(totals, "test loss");
+    worker_.optimizer().with_ema([&] {
+      end_batch = let_signal_end_step(worker_.context());
+      totals = vit::evaluate(job_, world_, worker_, test_, *scorer, stop);
+    });
+    if (signal != nullptr && (std::isnan(totals.loss) || static_cast<Index>(totals.targets) < test_.targets()))
+      return signal;
+    check(totals, "evaluation's loss");
     const EvalRecord record(job_.task(), launch_.listing().scored, totals, *scorer);
     if (best_.offer(step_, record)) {
       HubFiles files = hub_files();

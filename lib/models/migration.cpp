@@ -19,6 +19,8 @@ namespace {
 namespace fs = std::filesystem;
 using Words = std::vector<std::uint64_t>;
 
+constexpr Index kLargestText = Index{256} << 20U;
+
 // Such a run does not say which keys were given, so all count but those that it may have found out.
 bool may_be_derived(const std::string& key, const Config& config) {
   if (key == "model.init_from" || key == "model.freeze_layers") return false;
@@ -88,6 +90,10 @@ std::optional<RunRecord> migrate_record(const std::string& folder) {
   for (const Key& key : config_keys()) {
     if (!may_be_derived(key.name, config)) config.given.insert(key.name);
   }
+  for (const fs::directory_entry& entry : fs::directory_iterator(folder)) {
+    const std::string name = entry.path().filename();
+    if (is_checkpoint(folder) && is_of_a_model(name)) record.files[name] = read_text(entry.path(), kLargestText);
+  }
   return record;
 }
 
@@ -96,8 +102,7 @@ void require_data_of_older_run(const StoredRun& run, const Job& job, const World
     if (world.rank() != 0 || run.record.listing || !is_checkpoint(run.folder)) return;
     const Words words = &job.task() == &image_classification() ? sampled_words(image_splits(*job.data))
                                                                : sampled_words(token_splits(*job.data));
-    const nlohmann::json manifest =
-        nlohmann::json::parse(read_text(run.folder + "/" + kManifestFile, Index{256} << 20U));
+    const nlohmann::json manifest = nlohmann::json::parse(read_text(run.folder + "/" + kManifestFile, kLargestText));
     if (manifest.value("data", "") == to_hex(checksum(std::as_bytes(std::span(words))))) return;
     throw InputError(fmt::format(
         "{}, which holds other data than the run in {} was trained on, or data that the earlier vit_train of that run "

@@ -74,9 +74,11 @@ std::string require_model(const std::string& folder) {
 
 std::optional<std::string> run_of(const std::string& model) {
   std::error_code ignored;
-  const fs::path above = fs::canonical(model, ignored).parent_path();
-  const fs::path run = is_checkpoint(model) ? above.parent_path() : above;
-  return has(run / kConfigFile) && has(run / kMetricsFile) ? std::optional(run.string()) : std::nullopt;
+  const fs::path whole = fs::canonical(model, ignored);
+  const fs::path run = is_checkpoint(model) ? whole.parent_path().parent_path() : whole.parent_path();
+  const bool is_its_own = is_checkpoint(model) || whole.filename() == kModelFolder || whole.filename() == kBestFolder;
+  const bool is_run = has(run / kConfigFile) && (has(run / kRecordFile) || has(run / kMetricsFile));
+  return is_its_own && is_run ? std::optional(run.string()) : std::nullopt;
 }
 
 bool names_the_place(const std::string& given, const std::string& stored) {

@@ -41,16 +41,6 @@ bool sets_lr(const std::string& key) {
   return key == "optimizer.lr" || key == "optimizer.head_lr" || key.starts_with("schedule.");
 }
 
-HubFiles model_files(const std::string& checkpoint) {
-  HubFiles files;
-  for (const fs::directory_entry& entry : fs::recursive_directory_iterator(checkpoint)) {
-    const std::string name = entry.path().lexically_relative(checkpoint);
-    if (is_of_a_model(name.substr(0, name.find('/'))) && entry.is_regular_file() && !name.ends_with(".safetensors"))
-      files[name] = read_text(entry.path(), kLargestText);
-  }
-  return files;
-}
-
 // Damage is reported when the run is resumed.
 std::optional<StoredRun> newest_whole(const fs::path& run) {
   const CheckpointDirectory directory(run);
@@ -62,7 +52,9 @@ std::optional<StoredRun> newest_whole(const fs::path& run) {
       if (folder == run) return StoredRun{run / kModelFolder, read_record(run)};
       if (!is_checkpoint(folder)) continue;
       StoredRun found{folder, read_record(folder)};
-      found.record.files = model_files(folder);
+      for (const auto& [name, sum] : read_manifest(folder).files) {
+        if (name != kRecordFile) found.record.files[name] = read_text(fs::path(folder) / name, kLargestText);
+      }
       return found;
     } catch (const IoError& error) {
       throw IoError(std::string(error.what()) + kTryAgain);

@@ -7,7 +7,7 @@
 
 namespace vit {
 
-// Of a checkpoint's or a run's folder, without the model's files. Throws InputError if it is damaged.
+// Of a checkpoint's or a run's folder. It may lack the model's files. Throws InputError if it is damaged.
 RunRecord read_record(const std::string& folder);
 
 // The values of the keys that `wanted` accepts.

@@ -142,7 +142,9 @@ std::shared_ptr<const Data> open_data_to_score(TrainedModel& trained, const Worl
   world.max({&is_at_its_path, 1});
   std::shared_ptr<const Data> data;
   if (is_at_its_path == 0) data = task.open(config, {Use::evaluation, trained.model}, world);
-  if (run && (!data || has_content_of(*run, data->listing(), config, world))) {
+  // Data without files cannot be told from the run's, so a part that is held out of it must be the run's too.
+  const bool may_be_own = !data || (data->listing().held_out && !data->listing().files);
+  if (run && (may_be_own || has_content_of(*run, data->listing(), config, world))) {
     take(config, *run,
          {"data.val_fraction", "data.eval_split", "data.skip_broken_images", "data.skipped_images", "data.jpeg_draft",
           "data.label_column", "data.label_tables", "data.tokenizer", "data.token_bits"});

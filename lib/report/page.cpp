@@ -67,9 +67,9 @@ Html summary_row(const Run& run, std::size_t index) {
 Html summary(const std::vector<Run>& runs) {
   Html rows = html("<tr><th>run<th>layout");
   std::vector<std::string> names{"parameters",    "steps",         "training time", targets_of(runs) + "/s",
-                                 "training loss", "test accuracy", "best",          "at step"};
+                                 "training loss", "eval accuracy", "best",          "at step"};
   const bool with_perplexity = has_language_model(runs);
-  if (with_perplexity) names.emplace_back("test perplexity");
+  if (with_perplexity) names.emplace_back("eval perplexity");
   for (const std::string& name : names) rows += html(R"(<th class="number">{})", name);
   Html problems;
   for (std::size_t i = 0; i < runs.size(); ++i) {
@@ -92,13 +92,13 @@ Html curves(const std::vector<Run>& runs) {
   const std::string targets = targets_of(runs);
   const std::string speed = static_cast<char>(std::toupper(targets[0])) + targets.substr(1) + " a second";
   std::vector<Kind> kinds{{"Training loss", &History::loss, Unit::number, false},
-                          {"Test accuracy", &History::accuracy, Unit::percent, false},
-                          {"Test loss", &History::test_loss, Unit::number, false},
+                          {"Evaluation accuracy", &History::accuracy, Unit::percent, false},
+                          {"Evaluation loss", &History::test_loss, Unit::number, false},
                           {speed, &History::speed, Unit::number, true},
                           {"Learning rate", &History::lr, Unit::number, true},
                           {"Gradient norm", &History::grad_norm, Unit::number, true}};
   if (has_language_model(runs))
-    kinds.insert(kinds.begin() + 1, {"Test perplexity", &History::perplexity, Unit::number, false});
+    kinds.insert(kinds.begin() + 1, {"Evaluation perplexity", &History::perplexity, Unit::number, false});
   const std::array<std::pair<std::string, Unit>, 3> clocks{
       {{"steps", Unit::number}, {targets, Unit::number}, {"training time", Unit::seconds}}};
   Html picks;

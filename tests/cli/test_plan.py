@@ -23,6 +23,7 @@ TINY_LLAMA = [
     "model={intermediate_size: 37, vocab_size: 499, max_position_embeddings: 13, tie_word_embeddings: true}",
     "data.source=generated",
     "train={batch_size: 7, max_steps: 2}",
+    "precision=fp32",
 ]
 
 
@@ -34,7 +35,7 @@ class Plan(Case):
         return json.loads(self.vit_train("describe", "--json", "--ranks", ranks, settings=settings).stdout)
 
     def test_the_printed_block_runs_and_sends_what_was_predicted(self):
-        job = [*TINY, "parallel={machine: l40s, tp_size: 3}", "train.batch_size=7"]
+        job = [*TINY, "parallel={machine: l40s, tp_size: 3}", "train.batch_size=7", "precision=fp32"]
         layouts = self.plan(6, *job)["layouts"]
         times = [layout["step_seconds"] for layout in layouts]
         self.assertEqual(times, sorted(times))

@@ -6,7 +6,7 @@ import shutil
 import signal
 import struct
 
-from harness import ROOT, Case, list_checkpoints, read_metrics, read_model, read_tree
+from harness import ROOT, Case, list_checkpoints, read_metrics, read_model, read_tree, write_small_cifar
 from test_pretrained import read_json, read_tensors
 
 SIZES = "hidden_size: 8, num_hidden_layers: 1, num_attention_heads: 2, intermediate_size: 6, max_position_embeddings: 8"
@@ -69,6 +69,14 @@ class Data(TokenCase):
             self.assertAlmostEqual(got["loss"], wanted["loss"], 5)
         more = self.vit_train("eval", "--model", "run", settings=["data.val_fraction=0.5"], status=2)
         self.assertIn("has trained on all but 0.1", more.stderr)
+
+    def test_eval_scores_no_image_of_cifar_that_was_trained_on(self):
+        for name in ("cifar", "copy"):
+            write_small_cifar(self.folder / name)
+        self.train("run", "data={source: files, path: cifar}", "train.batch_size=4")
+        for name in ("cifar", "copy"):
+            job = [f"data.path={name}", "data.eval_split=val"]
+            self.assertIn("has held none out", self.vit_train("eval", "--model", "run", settings=job, status=2).stderr)
 
 
 class Weights(TokenCase):
@@ -194,7 +202,7 @@ class Choices(TokenCase):
 
 
 class Format2(TokenCase):
-    """tests/checkpoint/format_2 was written once, on two ranks, by a version that had that format. Never replace it."""
+    """tests/checkpoint/format_2 was written once, by a version that had that format. Never replace it."""
 
     SAMPLE = ROOT / "tests/checkpoint/format_2"
     MUON = "optimizer={name: muon, lr: 0.03}"
@@ -210,6 +218,15 @@ class Format2(TokenCase):
         for line, loss in zip(lines, read_json(self.SAMPLE / "next_losses.json"), strict=True):
             self.assertLess(abs(line["loss"] - loss), 1e-4)
         self.assertEqual(list_checkpoints(self.folder / "run"), ["step-00000003", "step-00000005"])
+
+    def test_its_run_on_a_folder_of_images_continues(self):
+        sizes = "hidden_size: 4, num_hidden_layers: 1, num_attention_heads: 1, intermediate_size: 4"
+        job = [f"model={{{sizes}}}", "model={image_size: 4, patch_size: 2, initializer_range: 0.5, freeze_layers: 0}"]
+        job += ["data.path=pictures", "train={batch_size: 2, max_steps: 5}", "output.dir=classifier"]
+        self.assertIn("resume   after step 2,", self.vit_train(settings=job).stdout)
+        run = self.folder / "classifier"
+        for line, loss in zip(read_metrics(run, "step"), read_json(run / "next_losses.json"), strict=True):
+            self.assertLess(abs(line["loss"] - loss), 1e-4)
 
     def test_its_checkpoint_serves_as_a_model(self):
         self.vit_train("export", "--model", "run/checkpoints/step-00000002", "--output", "out/model")

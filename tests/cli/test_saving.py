@@ -5,6 +5,7 @@ import fcntl
 import os
 import re
 import shutil
+import signal
 import subprocess
 import threading
 import time
@@ -45,6 +46,17 @@ class Saving(Case):
         self.assertEqual(read_metrics(run.folder, "eval"), [])
         self.train("run", *SLOW_EVALUATION, "train.max_steps=1")
         self.assertEqual([(line["step"], line["total"]) for line in read_metrics(run.folder, "eval")], [(1, 500)])
+
+    def test_term_during_an_evaluation_saves_the_trained_weights_and_no_score(self):
+        job = [*SLOW_EVALUATION, "checkpoint.every_epochs=5", "train.weight_average=0.5"]
+        run = self.start("run", *job, ranks=2)
+        os.kill(run.pid(1), signal.SIGTERM)
+        self.assertIn("stopped on TERM after step 1, which is saved", run.ended(3))
+        self.assertEqual(read_metrics(run.folder, "eval"), [])
+        whole = self.start("whole", *job, ranks=2)
+        whole.stop()
+        for part in ("checkpoints/step-00000001/part-00000.bin", "checkpoints/step-00000001/part-00001.bin"):
+            self.assertEqual((run.folder / part).read_bytes(), (whole.folder / part).read_bytes())
 
     def test_the_clock_saves_and_a_restart_names_the_lost_steps(self):
         job = ["train.batch_size=1", "data.max_test_images=1"]
@@ -204,7 +216,7 @@ class Overwriting(Case):
         self.assertEqual([path.read_text() for path in notes], ["mine"] * 2)
 
     def test_files_that_are_not_a_run_s_are_protected(self):
-        for i, name in enumerate(["config.yaml", "metrics.jsonl", "model/model.safetensors"]):
+        for i, name in enumerate(["config.yaml", "record.json", "metrics.jsonl", "model/model.safetensors"]):
             path = self.folder / str(i) / name
             path.parent.mkdir(parents=True)
             path.write_text("mine")
