@@ -141,7 +141,7 @@ TEST_CASE("decoding, resizing and RandAugment's operations give Pillow's bytes",
     for (const std::uint8_t byte : pixels) digest = digest * 16777619 + byte;
     CHECK(digest == wanted);
   }
-  CHECK(rows == Index{5} * 37 + 2 * kEffects);
+  CHECK(rows == Index{5} * 50 + 2 * kEffects);
 }
 
 // Every byte of an image is its index, and so is its label.

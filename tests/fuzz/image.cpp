@@ -24,7 +24,7 @@ std::vector<std::string> seeds() {
 
 void try_input(const std::string& bytes) {
   if (bytes.starts_with("II") || bytes.starts_with("MM")) {
-    const int orientation = exif_orientation(bytes);
+    const int orientation = orientation_in(bytes, bytes);
     require(orientation >= 1 && orientation <= 8, "an orientation is one of the eight");
     if (bytes.size() < 64) return;  // which is too short for a TIFF
   }

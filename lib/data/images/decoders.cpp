@@ -24,8 +24,8 @@ bool is_tiff(std::string_view start) {
 }
 
 // Two letters would match too much, so BMP's short second header and Netpbm's space count too.
-bool is_bitmap(std::string_view start) {
-  if (start.starts_with("BM")) return start.find("\0\0\0"sv, 15) == 15;
+bool is_bmp(std::string_view start) { return start.starts_with("BM") && start.find("\0\0\0"sv, 15) == 15; }
+bool is_netpbm(std::string_view start) {
   return start.starts_with('P') && start.find_first_of("123456") == 1 && start.find_first_of(" \t\r\n") == 2;
 }
 
@@ -34,7 +34,8 @@ bool is_bitmap(std::string_view start) {
 bool is_jpeg(std::string_view start) { return start.starts_with("\xFF\xD8\xFF"); }
 
 bool is_image(std::string_view start) {
-  return is_jpeg(start) || is_png(start) || is_gif(start) || is_webp(start) || is_tiff(start) || is_bitmap(start);
+  return is_jpeg(start) || is_png(start) || is_gif(start) || is_webp(start) || is_tiff(start) || is_bmp(start) ||
+         is_netpbm(start);
 }
 
 DecodedImage decode_image(const Extent& file, Decode depth, int shrink) {
@@ -44,7 +45,8 @@ DecodedImage decode_image(const Extent& file, Decode depth, int shrink) {
   if (is_gif(start)) return decode_gif(file, depth);
   if (is_webp(start)) return decode_webp(file, depth);
   if (is_tiff(start)) return decode_tiff(file, depth);
-  if (is_bitmap(start)) return decode_bitmap(file);
+  if (is_bmp(start)) return decode_bmp(file);
+  if (is_netpbm(start)) return decode_netpbm(file);
   const std::string kind = start.empty()             ? "an empty file"
                            : start.find("ftyp") == 4 ? "HEIC, AVIF or a video"
                                                      : recognise(start);
@@ -66,12 +68,13 @@ std::string whole_file(const Extent& file) {
   return file.text({0, file.size()});
 }
 
-// The header has the byte order, and where a table starts. That has a count, and then entries of 12 bytes.
-int exif_orientation(std::string_view exif) {
+// EXIF's header has the byte order, and where a table starts. That has a count, and then entries of 12 bytes.
+int orientation_in(std::string_view exif, std::string_view xmp) {
   constexpr Index kOrientationTag = 0x0112;
   constexpr Index kLongType = 4;  // the standard asks for a short
+  if (exif.starts_with("Exif\0\0"sv)) exif.remove_prefix(6);
   const bool big_endian = exif.starts_with("MM");
-  if (!big_endian && !exif.starts_with("II")) return 1;
+  if (!big_endian && !exif.starts_with("II")) exif = {};
   const auto number = [&](Index at, Index bytes) {
     Index value = 0;
     for (Index i = 0; i < bytes && at + bytes <= std::ssize(exif); ++i)
@@ -84,6 +87,10 @@ int exif_orientation(std::string_view exif) {
     if (number(entry, 2) != kOrientationTag) continue;
     const Index value = number(entry + 8, number(entry + 2, 2) == kLongType ? 4 : 2);
     return value >= 1 && value <= 8 ? static_cast<int>(value) : 1;
+  }
+  for (const std::string_view tag : {"tiff:Orientation=\""sv, "tiff:Orientation>"sv}) {
+    const std::size_t at = xmp.find(tag);
+    if (at < xmp.size() && xmp.find_first_of("12345678", at) == at + tag.size()) return xmp[at + tag.size()] - '0';
   }
   return 1;
 }

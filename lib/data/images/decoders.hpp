@@ -26,8 +26,8 @@ inline constexpr Index kSignatureBytes = 32;
 bool is_image(std::string_view start);  // of a file
 bool is_jpeg(std::string_view start);
 
-// `exif` starts at its TIFF header. A damaged one gives 1, which is upright.
-int exif_orientation(std::string_view exif);
+// As Pillow finds it: by an EXIF block's tag, or else by XMP's. Without either it is 1, which is upright.
+int orientation_in(std::string_view exif, std::string_view xmp);
 
 // ---- For the files in codecs/
 
@@ -36,7 +36,8 @@ DecodedImage decode_png(const Extent& file, Decode depth);
 DecodedImage decode_gif(const Extent& file, Decode depth);
 DecodedImage decode_tiff(const Extent& file, Decode depth);
 DecodedImage decode_webp(const Extent& file, Decode depth);
-DecodedImage decode_bitmap(const Extent& file);  // BMP, or one of Netpbm's formats
+DecodedImage decode_bmp(const Extent& file);
+DecodedImage decode_netpbm(const Extent& file);
 
 DecodedImage image_of(const Extent& file, Index width, Index height);  // without bytes; refuses one over the limit
 std::string whole_file(const Extent& file);                            // likewise

@@ -6,7 +6,7 @@ import zlib
 from pathlib import Path
 
 import numpy as np
-from PIL import Image, ImageEnhance, ImageOps
+from PIL import Image, ImageEnhance, ImageOps, PngImagePlugin
 
 os.chdir(Path(__file__).parent)
 y, x = np.mgrid[:13, :21]
@@ -90,6 +90,54 @@ Path("formats/no_end.png").write_bytes(Path("rgb.png").read_bytes()[:-12])
 Path("formats/trailer.jpg").write_bytes(jpeg + b"trailer")
 
 
+def netpbm(kind, most, samples):
+    samples = samples.astype(int) * most // 255
+    data = " ".join(map(str, samples.flat)).encode() if kind < 4 else samples.astype(">u2" if most > 255 else "u1").data
+    return f"P{kind}\n# a comment\n21 13\n{most}\n".encode() + bytes(data)
+
+
+def tiff(samples, extras):
+    """Red, green, blue and extra samples, without compression."""
+    tags = {
+        256: [21],
+        257: [13],
+        258: [8],
+        262: [2],
+        273: [8],
+        277: [samples.shape[2]],
+        279: [samples.size],
+        338: extras,
+    }
+    table = b"".join(struct.pack("<HHI2H", tag, 3, len(own), *[*own, 0][:2]) for tag, own in tags.items())
+    return b"II*\0" + struct.pack("<I", 8 + samples.size) + samples.tobytes() + struct.pack("<H", 8) + table + bytes(4)
+
+
+rgb.convert("1").save("formats/bits.pbm")
+bits = "".join("01"[bit] for bit in (planes[..., 2] % 3 == 0).astype(int).flat)
+Path("formats/text.pbm").write_text(f"P1 21 13 {bits}")
+Path("formats/text_16.pgm").write_bytes(netpbm(2, 65535, planes[..., 2]))
+Path("formats/text_100.ppm").write_bytes(netpbm(3, 100, planes[..., :3]))
+Path("formats/wide.pgm").write_bytes(netpbm(5, 65535, planes[..., 2])[:-2] + b"\x10\xf0")
+Path("formats/wide_4095.pgm").write_bytes(netpbm(5, 4095, planes[..., 2]))
+Path("formats/wide.ppm").write_bytes(netpbm(6, 65535, planes[..., :3]))
+Path("formats/multiplied.tif").write_bytes(tiff(planes, [1]))
+Path("formats/two_extras.tif").write_bytes(tiff(planes[..., [0, 1, 2, 3, 0]], [2, 0]))
+profile, xmp = PngImagePlugin.PngInfo(), PngImagePlugin.PngInfo()
+profile.add_text(
+    "Raw profile type exif", f"\nexif\n{len(exif.tobytes())}\n{exif.tobytes().hex(chr(10), 9)}\n", zip=True
+)
+xmp.add_itxt("XML:com.adobe.xmp", "<tiff:Orientation>6</tiff:Orientation>")
+rgb.save("formats/profile_turned.png", pnginfo=profile)
+rgb.save("formats/xmp_turned.png", pnginfo=xmp)
+for ending in ("jpg", "webp"):
+    rgb.save(f"formats/xmp_turned.{ending}", xmp=b'<a tiff:Orientation="3"/>', optimize=True)
+
+
+def to_rgb(image):
+    """Pillow would clip 16-bit grey."""
+    return (Image.fromarray((np.asarray(image) >> 8).astype("u1")) if image.mode == "I" else image).convert("RGB")
+
+
 def framed(image, size, resized, mode, name):
     """As transformers' processors resize, and then crop the centre."""
     sides = [resized * side // min(image.size) if mode == "center" else resized for side in image.size]
@@ -102,7 +150,7 @@ FRAMES += [(14, 17, "center", "bicubic"), (10, 13, "squash", "bilinear")]
 
 with Path("pillow.txt").open("w") as out:  # file, frame, effect or -1, its level, digest
     for path in sorted([*Path().glob("*.??g"), *Path("formats").iterdir()]):
-        upright = ImageOps.exif_transpose(Image.open(path)).convert("RGB")
+        upright = to_rgb(ImageOps.exif_transpose(Image.open(path)))
         for frame in FRAMES:
             print(path, *frame, -1, 0, digest(framed(upright, *frame)), file=out)
     for level in (-0.87, 0.52):

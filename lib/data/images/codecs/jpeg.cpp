@@ -37,7 +37,7 @@ class JpegDecoder {
     jpeg_save_markers(&info_, JPEG_APP0 + 1, 0xFFFF);
     jpeg_read_header(&info_, TRUE);
     DecodedImage image = image_of(file_, info_.image_width, info_.image_height);
-    image.orientation = orientation();
+    image.orientation = orientation_in(block("Exif\0\0"sv), block("http://ns.adobe.com/xap/1.0/"));
     if (depth == Decode::header) return image;
 
     const bool inks = info_.num_components == 4;
@@ -92,13 +92,12 @@ class JpegDecoder {
     self(info->client_data).offset_ += std::max<Index>(count - buffered, 0);
   }
 
-  int orientation() const {
-    constexpr std::string_view kSign = "Exif\0\0"sv;
+  std::string_view block(std::string_view sign) const {
     for (jpeg_saved_marker_ptr marker = info_.marker_list; marker != nullptr; marker = marker->next) {
       const std::string_view bytes(reinterpret_cast<const char*>(marker->data), marker->data_length);
-      if (bytes.starts_with(kSign)) return exif_orientation(bytes.substr(kSign.size()));
+      if (bytes.starts_with(sign)) return bytes;
     }
-    return 1;
+    return {};
   }
 
   const Extent& file_;

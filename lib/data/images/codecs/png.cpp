@@ -4,6 +4,8 @@
 #include <fmt/format.h>
 #include <png.h>
 
+#include <charconv>
+
 #include "lib/base/text.hpp"
 #include "lib/data/images/decoders.hpp"
 
@@ -16,10 +18,11 @@ class PngDecoder {
     if (info_ == nullptr) throw std::bad_alloc();
     png_set_read_fn(png_, this, read);
     png_set_user_limits(png_, PNG_UINT_31_MAX, PNG_UINT_31_MAX);  // ours have a clearer message
-    // Of the optional chunks only EXIF's matters, and others may inflate to any size.
-    const auto* exif = reinterpret_cast<png_const_bytep>("eXIf");
+    // Of the optional chunks, only those matter that may hold the orientation. Each may inflate to 8 MB.
     png_set_keep_unknown_chunks(png_, PNG_HANDLE_CHUNK_NEVER, nullptr, -1);
-    png_set_keep_unknown_chunks(png_, PNG_HANDLE_CHUNK_AS_DEFAULT, exif, 1);
+    png_set_keep_unknown_chunks(png_, PNG_HANDLE_CHUNK_AS_DEFAULT,
+                                reinterpret_cast<png_const_bytep>("eXIf\0tEXt\0zTXt\0iTXt"), 4);
+    png_set_chunk_cache_max(png_, 100);
   }
   PngDecoder(const PngDecoder&) = delete;
   PngDecoder& operator=(const PngDecoder&) = delete;
@@ -44,17 +47,39 @@ class PngDecoder {
       png_read_end(png_, info_);
     } catch (const IoError&) {
       throw;
-    } catch (const InputError&) {
-      return image;  // whose pixels are whole, so Pillow reads it too
+    } catch (const InputError&) {  // NOLINT(bugprone-empty-catch): the pixels are whole, so Pillow reads it too
     }
-    png_uint_32 size = 0;
-    png_bytep exif = nullptr;
-    if (png_get_eXIf_1(png_, info_, &size, &exif) != 0)
-      image.orientation = exif_orientation({reinterpret_cast<const char*>(exif), size});
+    image.orientation = orientation_in(exif(), text("XML:com.adobe.xmp"));
     return image;
   }
 
  private:
+  std::string_view text(std::string_view key) const {
+    png_textp texts = nullptr;
+    const int count = png_get_text(png_, info_, &texts, nullptr);
+    for (int i = 0; i < count; ++i) {
+      if (texts[i].key == key) return texts[i].text;
+    }
+    return {};
+  }
+
+  // ImageMagick writes it as text: three lines of header, and then lines of hexadecimal digits.
+  std::string exif() const {
+    png_uint_32 size = 0;
+    png_bytep chunk = nullptr;
+    if (png_get_eXIf_1(png_, info_, &size, &chunk) != 0) return {reinterpret_cast<const char*>(chunk), size};
+    std::string digits(text("Raw profile type exif"));
+    for (int line = 0; line < 3; ++line) digits.erase(0, digits.find('\n') + 1);
+    std::erase(digits, '\n');
+    std::string bytes;
+    for (std::size_t at = 0; at + 1 < digits.size(); at += 2) {
+      std::uint8_t byte = 0;
+      std::from_chars(&digits[at], &digits[at + 2], byte, 16);
+      bytes += static_cast<char>(byte);
+    }
+    return bytes;
+  }
+
   static void fail(png_structp png, const char* words) {
     const auto& decoder = *static_cast<PngDecoder*>(png_get_error_ptr(png));
     decoder.file_.refuse(fmt::format("this PNG cannot be decoded ({})", printable(words)));

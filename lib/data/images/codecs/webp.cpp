@@ -17,11 +17,14 @@ DecodedImage decode_webp(const Extent& file, Decode depth) {
                                 WebPDemuxGetI(chunks.get(), WEBP_FF_CANVAS_HEIGHT));
   if (depth == Decode::header) return image;
 
-  if (WebPChunkIterator exif{}; WebPDemuxGetChunk(chunks.get(), "EXIF", 1, &exif) != 0) {
-    const std::string_view block(reinterpret_cast<const char*>(exif.chunk.bytes), exif.chunk.size);
-    image.orientation = exif_orientation(block.substr(block.starts_with({"Exif\0\0", 6}) ? 6 : 0));
-    WebPDemuxReleaseChunkIterator(&exif);
-  }
+  const auto block = [&](const char* name) {
+    WebPChunkIterator found{};
+    WebPDemuxGetChunk(chunks.get(), name, 1, &found);
+    const std::string_view own(reinterpret_cast<const char*>(found.chunk.bytes), found.chunk.size);
+    WebPDemuxReleaseChunkIterator(&found);
+    return own;
+  };
+  image.orientation = orientation_in(block("EXIF"), block("XMP "));
   // A still image is an animation of one frame.
   const std::unique_ptr<WebPAnimDecoder, decltype(&WebPAnimDecoderDelete)> frames(WebPAnimDecoderNew(&data, nullptr),
                                                                                   WebPAnimDecoderDelete);

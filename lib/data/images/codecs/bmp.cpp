@@ -1,4 +1,4 @@
-// BMP and Netpbm's formats, through Leptonica.
+// BMP, through Leptonica.
 #include <leptonica/allheaders.h>
 
 #include <array>
@@ -32,27 +32,19 @@ PIX* read_bmp(std::string bmp) {
 
 }  // namespace
 
-DecodedImage decode_bitmap(const Extent& file) {
+DecodedImage decode_bmp(const Extent& file) {
   [[maybe_unused]] static const int silenced = setMsgSeverity(L_SEVERITY_NONE);
   const auto destroy = [](PIX* pix) { pixDestroy(&pix); };
   using Pix = std::unique_ptr<PIX, decltype(destroy)>;
   const std::string text = whole_file(file);
-  const auto* bytes = reinterpret_cast<const std::uint8_t*>(text.data());
-  const bool is_bmp = text.starts_with('B');
-  // A BMP's size is checked against the file's, but Netpbm's is allocated as the header claims it.
-  int width = 0;
-  int height = 0;
-  if (!is_bmp && readHeaderMemPnm(bytes, text.size(), &width, &height, nullptr, nullptr, nullptr, nullptr) == 0)
-    image_of(file, width, height);
-  const Pix stored(is_bmp ? read_bmp(text) : pixReadMemPnm(bytes, text.size()));
-  if (!stored)
-    file.refuse("this bitmap is damaged, or is a BMP with compression, bit masks or 16-bit colour, which is not read");
+  const Pix stored(read_bmp(text));  // which checks its size against the file's
+  if (!stored) file.refuse("this BMP is damaged, or has compression, bit masks or 16-bit colour, which is not read");
 
   DecodedImage image = image_of(file, pixGetWidth(stored.get()), pixGetHeight(stored.get()));
   const Pix colours(pixConvertTo32(stored.get()));
-  if (!colours) file.refuse("this bitmap's colours cannot be decoded");
+  if (!colours) file.refuse("this BMP's colours cannot be decoded");
   std::array shifts{24U, 16U, 8U};
-  if (is_bmp && field<std::uint16_t>(text, 28) == 32 && LIBLEPT_MINOR_VERSION < 83)
+  if (field<std::uint16_t>(text, 28) == 32 && LIBLEPT_MINOR_VERSION < 83)
     std::swap(shifts[0], shifts[2]);  // those versions leave blue first
   image.bytes.reserve(3 * image.width * image.height);
   for (const std::uint32_t pixel : std::span(pixGetData(colours.get()), image.width * image.height)) {
