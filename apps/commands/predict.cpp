@@ -7,7 +7,7 @@
 #include "apps/predictions.hpp"
 #include "lib/base/file.hpp"
 #include "lib/base/units.hpp"
-#include "lib/data/images/folder_tree.hpp"
+#include "lib/data/images/folder_files.hpp"
 #include "lib/data/images/image_files.hpp"
 #include "lib/data/images/task.hpp"
 #include "lib/engine/evaluation.hpp"
@@ -21,23 +21,21 @@ namespace {
 namespace fs = std::filesystem;
 
 // A folder stands for the images in it, at any depth. Rank 0 lists it.
-std::vector<std::string> list_files(const std::vector<std::string>& paths, Config& config, const World& world) {
+std::vector<std::string> list_files(const std::vector<std::string>& paths, const World& world) {
   std::string bytes;  // as CBOR, since a file's name need not be UTF-8
   world.together([&] {
     if (world.rank() != 0) return;
     std::vector<std::string> files;
-    LeftOut left_out;
     for (const std::string& path : paths) {
       std::error_code unreadable;
       if (!fs::is_directory(path, unreadable)) {
         files.push_back(path);
         continue;
       }
-      const std::vector<std::string> images = read_folder_tree(path, left_out).all_images();
+      const std::vector<std::string> images = list_folder(path).images;
       if (images.empty()) throw InputError(path + ": there is no image in this folder");
       for (const std::string& image : images) files.push_back(fs::path(path) / image);
     }
-    std::ranges::move(left_out.warnings(), std::back_inserter(config.warnings));
     nlohmann::json::to_cbor(files, bytes);
   });
   world.broadcast(bytes);
@@ -83,7 +81,7 @@ class PredictCommand final : public Command {
       if (!has_classifier(model)) names.clear();
     });
 
-    std::vector<std::string> files = list_files(paths_, config, world);
+    std::vector<std::string> files = list_files(paths_, world);
     const Index broken = leave_out_broken(files, config, world);
     const bool may_skip = std::exchange(config.data.skip_broken_images, false);  // no other image may stand in for one
     config.embeddings = embeddings_.has_value();

@@ -6,7 +6,6 @@ model:
 
 data:
   path: photos
-  eval_split: val
   augment: [random_resized_crop, flip]
   crop_scale: [0.35, 1.0]
   drop_last: false

@@ -42,7 +42,10 @@ Cores survey_cores(const World& world) {
     const auto asked = static_cast<int>(std::strtol(text, nullptr, 10));
     if (asked > 0) cores.threads = asked;
   }
-  cores.threads = std::min(cores.threads, omp_get_thread_limit());
+  // Ranks that repeat a matmul or a convolution round alike only on equal numbers of threads.
+  Index negated = -std::min(cores.threads, omp_get_thread_limit());
+  world.max({&negated, 1});
+  cores.threads = static_cast<int>(-negated);
   return cores;
 }
 

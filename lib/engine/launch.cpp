@@ -7,6 +7,7 @@
 #include <sstream>
 #include <utility>
 
+#include "kernels/cpu/instruction_sets.hpp"
 #include "kernels/cuda/backend.hpp"
 #include "lib/base/error.hpp"
 #include "lib/base/text.hpp"
@@ -29,6 +30,23 @@ void require_same(const World& world, Checksum own, const std::string& what) {
   world.together([&] {
     if (own != std::bit_cast<Checksum>(first))
       throw InputError(fmt::format("this rank and rank 0 have read different {}; every rank reads its own copy", what));
+  });
+}
+
+// The ranks that split a layer repeat some work, and their copies of a weight would drift if they rounded otherwise.
+void require_same_arithmetic(const World& world, const Mesh& mesh, const std::string& backend) {
+  const std::string own = fmt::format("{} {} {}", backend, cpu::has_avx512_bf16(), cpu::has_amx());
+  std::vector<Index> kinds(world.size());
+  kinds[world.rank()] = static_cast<Index>(checksum(own) >> 1U);
+  world.max(kinds);
+  world.together([&] {
+    for (const int rank : Place(mesh, world.rank()).members(stage_axes() - data_axes())) {
+      if (kinds[rank] == kinds[world.rank()]) continue;
+      throw InputError(
+          fmt::format("ranks {} and {} split one layer, but their CPUs have different instruction sets. Keep "
+                      "parallel.tp_size and parallel.sep_size within hosts of one kind",
+                      world.rank(), rank));
+    }
   });
 }
 
@@ -70,6 +88,7 @@ Launch::Launch(const Job& job, const World& world, const Connect& connect, Index
   hosts_ = survey_hosts(world);
   device_ = set_up_device(job, world, connect, cores_.threads, footprint, other_bytes);
   if (device_.on_cpu) {
+    require_same_arithmetic(world, job_.mesh, backend().description());
     job_ = job.placed({.hosts = hosts_});
     footprint = dry_run(job_, world.rank());
   }

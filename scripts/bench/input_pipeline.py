@@ -6,6 +6,7 @@ CPU time far less than it changes wall time.
 """
 
 import argparse
+import json
 import os
 import signal
 import subprocess
@@ -34,8 +35,8 @@ def cpu_seconds(job: subprocess.Popen[bytes], metrics: Path, step: int) -> tuple
     return steps, main, everything - main
 
 
-def measure(settings: list[str], steps: int) -> tuple[float, float]:
-    """Seconds a step, of the main thread and of the loader."""
+def measure(settings: list[str], steps: int) -> tuple[float, float, int]:
+    """Seconds a step, of the main thread and of the loader, and a step's images."""
     with tempfile.TemporaryDirectory() as folder:
         words = [BINARY, *options(["device=cpu", "checkpoint.keep=0", f"output.dir={folder}", *settings])]
         with subprocess.Popen(words, env=os.environ | {"OMP_NUM_THREADS": "1"}, stdout=subprocess.DEVNULL) as job:
@@ -43,7 +44,8 @@ def measure(settings: list[str], steps: int) -> tuple[float, float]:
                 first, last = (cpu_seconds(job, Path(folder) / "metrics.jsonl", step) for step in (1, 1 + steps))
             finally:
                 job.kill()
-    return (last[1] - first[1]) / (last[0] - first[0]), (last[2] - first[2]) / (last[0] - first[0])
+        images = json.loads((Path(folder) / "metrics.jsonl").read_text().splitlines()[0])["images"]
+    return (last[1] - first[1]) / (last[0] - first[0]), (last[2] - first[2]) / (last[0] - first[0]), images
 
 
 def main() -> None:
@@ -52,11 +54,12 @@ def main() -> None:
     parser.add_argument("--steps", type=int, default=8)
     parser.add_argument("--set", action="append", default=[], metavar="KEY=VALUE")
     arguments = parser.parse_args()
-    print_header("`data.augment`", "Step, CPU ms", "Loader, CPU ms", "Share")
+    print_header("`data.augment`", "Step, CPU ms", "Loader, CPU ms", "Share", "Images a second on one core")
     for augment in AUGMENTS:
         settings = [f"data.path={arguments.path}", f"data.augment={augment}", *arguments.set]
-        step, loader = measure(settings, arguments.steps)
-        print_row(f"`{augment}`", f"{1000 * step:,.0f}", f"{1000 * loader:.1f}", f"{loader / step:.2%}")
+        step, loader, images = measure(settings, arguments.steps)
+        times = f"{1000 * step:,.0f}", f"{1000 * loader:.1f}"
+        print_row(f"`{augment}`", *times, f"{loader / step:.2%}", f"{images / loader:,.0f}")
 
 
 if __name__ == "__main__":

@@ -1,8 +1,10 @@
 """plan-conv, conv_strategy and the convolutional stem."""
 
 import json
+import subprocess
+from pathlib import Path
 
-from harness import TINY, Case, read_metrics, read_model
+from harness import ENVIRONMENT, MPIRUN, TINY, Case, command, read_metrics, read_model
 
 STEM = "model.stem_channels=[4, 6]"
 
@@ -85,3 +87,21 @@ class Stem(Case):
         whole, parts = (read_metrics(self.folder / name, "step") for name in ("whole", "parts"))
         for wanted, got in zip(whole, parts, strict=True):
             self.assertLess(abs(got["loss"] - wanted["loss"]), 1e-4)
+
+
+class Replicas(Case):
+    def verify(self, first, second, *settings):
+        """Each of two ranks has a variable of its own. `verify` requires that their copies of a weight are equal."""
+        words = command(0, ["verify"], [*TINY, STEM, "device=cpu", "train.batch_size=16", *settings])
+        line = [*MPIRUN, "--bind-to", "none", "-np", "1", "env", first, *words, ":", "-np", "1", "env", second, *words]
+        return subprocess.run(line, cwd=self.folder, env=ENVIRONMENT, capture_output=True, text=True, check=False)
+
+    def test_ranks_that_repeat_a_convolution_agree_on_unequal_threads(self):
+        repeated = "parallel={tp_mode: 1d, tp_size: 2, conv_strategy: RR = RR x RR}"
+        done = self.verify("OMP_NUM_THREADS=3", "OMP_NUM_THREADS=1", repeated)
+        self.assertEqual(done.returncode, 0, done.stdout + done.stderr)
+
+    def test_unlike_cpus_do_not_split_a_layer(self):
+        differ = "avx512_bf16" in Path("/proc/cpuinfo").read_text()
+        done = self.verify("ONEDNN_MAX_CPU_ISA=ALL", "ONEDNN_MAX_CPU_ISA=AVX2", "parallel={tp_mode: 1d, tp_size: 2}")
+        self.assertEqual((done.returncode, "different instruction sets" in done.stderr), (2 * differ, differ))

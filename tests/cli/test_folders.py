@@ -1,9 +1,9 @@
-"""Folders of photos as people have them: their splits, tables of labels, formats and broken files."""
+"""Folders of photos as people have them: their splits, formats and broken files."""
 
 import json
+import os
 import random
 import shutil
-from unicodedata import normalize
 
 from harness import ROOT, read_metrics
 from test_images import IMAGES, JPEG, SMALL, ImageCase, png
@@ -24,11 +24,6 @@ def split(train="train/{}/", test="test/{}/"):
     return pictures(train, {"cat": 6, "émeu": 5}) | pictures(test, {"cat": 2, "émeu": 1})
 
 
-def rows(files, folder, form="{name},{label}"):
-    names = [path.removeprefix(folder) for path in files if path.startswith(folder)]
-    return [form.format(name=name, stem=name[:-4], label=name[:-5]) for name in names]
-
-
 class Splits(ImageCase):
     def scored(self):
         return read_metrics(self.model.parent, "eval")[-1]["total"]
@@ -46,21 +41,57 @@ class Splits(ImageCase):
             split("train/{}/", "Val Set/{}/"),
             split("train_val/{}/"),
             split("Train_Test/Train/{}/", "Train_Test/test/{}/") | {"class_dict.csv": b"a,b"},
-            split() | {"train.csv": b"id,label\ncat0,7\n\xc3\xa9meu0,8", "train/labels.csv": b"id,label\n0,cat"},
+            split("{}/") | {"labels.txt": b"cat\nemu", "plot.png": JPEG},
             split(test="val/{}/") | pictures("test/unknown/", {"x": 2}),
         ]:
             with self.subTest(sorted(files)[0]):
                 self.assertEqual(self.result(self.lay_out(files)), expected)
-        self.assertIn("test/ shares no class with train/, so it is not scored", self.output)
-        self.result(self.lay_out(split("train_1/{}/", "val/{}/") | pictures("train_2/{}/", {"cat": 2})))
-        self.assertRegex(self.output, "left out 2 images beside the splits that are used")
-        self.assertEqual(self.result(self.lay_out(split("train_val/{}/")), "data.eval_split=val"), expected)
+        self.assertIn("scores val/; ignores 2 images without a label, such as test/unknown/x0.png", self.output)
 
-    def test_a_key_chooses_between_val_and_test(self):
-        root = self.lay_out(split() | pictures("val/{}/", {"cat": 5}))
-        for settings, images in [([], 3), (["data.eval_split=val"], 5)]:
+    def test_what_may_be_read_in_two_ways_is_refused_until_it_is_skipped(self):
+        expected = self.result(self.lay_out(split()))
+        for folder, name, cause in [
+            ("train_2", "train_2/cat/a.jpg", "are named as one split"),
+            ("extra", "extra/cat/a.jpg", "this image is in no split"),
+            ("test/cats", "test/cats/a.jpg", 'its class "cats" has no training image'),
+            ("train/Cat", "train/Cat/a.jpg", "look like one class"),
+            ("train/cat/a.heic", "train/cat/a.heic", "this is not a JPEG"),
+        ]:
+            root = self.lay_out(split() | {name: b"x" if "heic" in name else JPEG})
+            self.assert_refused([cause], f"data.path={root}")
+            self.assertEqual(self.result(root, f"data.skipped_images=[{folder}]"), expected)
+
+    def test_a_split_that_is_asked_for_is_never_replaced(self):
+        everything = self.lay_out(split() | pictures("val/{}/", {"cat": 5}))
+        no_val, no_test = self.lay_out(split()), self.lay_out(split(test="val/{}/"))
+        for root, settings, images in [
+            (everything, [], 3),
+            (everything, ["data.eval_split=val"], 5),
+            (everything, ["train.metric_for_best_model=loss"], 5),
+            (no_val, ["train.metric_for_best_model=loss"], 2),
+        ]:
             self.result(root, *settings)
             self.assertEqual(self.scored(), images)
+        self.assertIn("of 3)", self.vit_train("eval", "--model", self.model, settings=["data.eval_split=test"]).stdout)
+        self.assert_refused(["has no such split"], f"data.path={no_test}", "data.eval_split=test")
+        other = [f"data.path={self.lay_out(pictures('{}/', {'cat': 3}))}", "data.eval_split=val"]
+        self.assertIn("no such split", self.vit_train("eval", "--model", self.model, settings=other, status=2).stderr)
+        self.assert_data_refused([(split(test="val/"), "no labelled image to score")])
+        self.assert_refused(["always 1"], f"data.path={no_test}", "train.metric_for_best_model=top5_accuracy")
+
+    def test_eval_refuses_classes_that_it_cannot_match_to_the_model_s(self):
+        def score(model, names, status):
+            settings = [f"data.path={self.lay_out(pictures('{}/', dict.fromkeys(names, 1)))}"]
+            done = self.vit_train("eval", "--model", model, settings=settings, status=status)
+            return done.stdout + done.stderr
+
+        self.result(self.lay_out(split()))
+        self.assertIn('has the class "emu"', score(self.model, ["cat", "emu"], 2))
+        self.assertIn('has the class "2"', score(self.model, ["2"], 2))
+        self.assertIn("émeu", score(self.model, ["n01440764", "n01443537"], 0))
+        self.train("unnamed", "model.num_labels=3", "data.max_test_images=4")
+        self.assertIn("of 3)", score("unnamed", "abc", 0))
+        self.assertIn("no such label", score("unnamed", "ac", 2))
 
     def test_without_a_split_a_part_of_each_class_is_held_out(self):
         counts = {"a": 1, "b": 2, "c": 14, "train": 16}
@@ -104,7 +135,7 @@ class Splits(ImageCase):
         self.assert_data_refused(
             [
                 (pictures("train/{}/", {"cat": 9}) | pictures("test/{}/", {"cat": 2}), "only one class", "cat"),
-                (split("train/", "test/"), "have no labels"),
+                (split("train/", "test/"), "no labelled image to train on"),
                 (pictures("", {"cat": 9}), "CLASS/IMAGE"),
             ]
         )
@@ -118,84 +149,6 @@ class Splits(ImageCase):
         for ending in (".jpg", "", ".file"):
             renamed = {name.split(".")[0] + ending: data for name, data in named.items()}
             self.assertEqual(self.result(self.lay_out(renamed | test)), expected)
-
-
-class Tables(ImageCase):
-    FLAT = split("train/", "test/")
-
-    def with_tables(self, name, header, form, encode=str.encode, end="\n"):
-        return self.FLAT | {
-            name.format(part): encode(end.join([*header, *rows(self.FLAT, part + "/", form.replace("SPLIT", part))]))
-            for part in ("train", "test")
-        }
-
-    def test_every_form_gives_the_run_of_class_folders(self):
-        expected = self.result(self.lay_out(split()))
-        both = [row for part in ("train", "test") for row in rows(self.FLAT, part + "/", part + "\\{name},{label}")]
-        for files in [
-            self.with_tables("{}/metadata.csv", ["file_name,label"], "{name},{label}"),
-            self.with_tables(
-                "{}/Metadata.CSV", ["\ufeffsep=;", "Label; File Name;", ";;"], '"{label}" ; ./{name};', end="\r\n"
-            ),
-            self.with_tables(
-                "{}/labels.tsv", ["Pets, 2024", "", "id\tclass"], "{stem}\t{label}", lambda text: text.encode("utf-16")
-            ),
-            self.with_tables("{}.csv", ["note,path,label"], '"a, ""b""\nc",/home/ann/SPLIT/{name},{label}'),
-            self.with_tables(
-                "{}/metadata.csv", ["file_name,label"], "{name},{label}", lambda text: normalize("NFD", text).encode()
-            ),
-            self.with_tables("{}/metadata.jsonl", [], '{{"file_name": "{name}", "label": "{label}"}}'),
-            self.FLAT
-            | {
-                "metadata.csv": "\n".join(
-                    [
-                        "file_name,label,split",
-                        *(
-                            row
-                            for part in ("train", "test")
-                            for row in rows(self.FLAT, part + "/", "{name},{label}," + part)
-                        ),
-                    ]
-                ).encode()
-            },
-            self.FLAT | {"metadata.csv": "\n".join(["file_name,label", *reversed(both), both[0]]).encode()},
-            split(test="val/images/")
-            | {"val/val_annotations.txt": "\n".join(rows(self.FLAT, "test/", "{name}\t{label}\t0\t9")).encode()},
-        ]:
-            with self.subTest(list(files.values())[-1][:40]):
-                self.assertEqual(self.result(self.lay_out(files)), expected)
-                self.assertEqual(list(self.names.values()), ["cat", "émeu"])
-
-    def test_a_competition_s_table_with_no_labelled_split_to_score(self):
-        counts = {"cat": 6, "émeu": 5}
-        expected = self.result(self.lay_out(pictures("{}/", counts)))
-        table = {"train.csv": "\n".join(["image_id,label", *rows(pictures("", counts), "")]).encode()}
-        for files in [pictures("images/", counts), pictures("train_images/", counts) | {"test_images/a.jpg": JPEG}]:
-            self.assertEqual(self.result(self.lay_out(files | table)), expected)
-        shards = {f"{int(name[-5]) // 3}/{name}": data for name, data in pictures("", counts).items()}
-        self.assertEqual(self.result(self.lay_out(shards | table)), expected)
-
-    def test_a_table_that_is_broken_or_ambiguous_is_named(self):
-        def table(text, encoding="utf-8"):
-            return self.FLAT | {"train/metadata.csv": f"file_name,label\ncat0.png,cat\n{text}".encode(encoding)}
-
-        self.assert_data_refused(
-            [
-                (table("gone.png,cat"), 'metadata.csv:3: there is no image "gone.png"'),
-                (table("a/x.jpg,cat") | {"train/b/x.jpg": JPEG}, 'there is no image "a/x.jpg"'),
-                (table("cat0.png,dog"), "metadata.csv:3:", "another label in line 2"),
-                (table("cat1.png,cat, black"), "metadata.csv:3:", "more cells"),
-                (table('"cat1.png,cat'), "metadata.csv:3:", "never closed"),
-                (table("émeu0.png,émeu", "cp1252"), "metadata.csv:3:", "CSV UTF-8"),
-                (table("cat1,cat") | {"train/cat1.jpg": JPEG}, "may be train/cat1.jpg or train/cat1.png"),
-                (self.FLAT | {"train/metadata.csv": b"cat0.png,cat"}, "no header with the columns"),
-            ]
-        )
-        files = self.with_tables("{}/metadata.csv", ["file_name,label"], "{name},{label}") | {"train/new.jpg": JPEG}
-        self.result(self.lay_out(files))
-        self.assertRegex(self.output, "left out 1 image without a label in .*train/new.jpg")
-        self.result(self.lay_out(files | {"train/metadata.csv": files["train/metadata.csv"] + b"\nnew.jpg,Cat."}))
-        self.assertIn("Cat. and cat, which look like one class", self.output)
 
 
 class Broken(ImageCase):
@@ -213,6 +166,19 @@ class Broken(ImageCase):
         self.vit_train(settings=[*job, "train.max_steps=4"])
         for line, loss in zip(read_metrics(self.folder / "run", "step"), expected[:4], strict=True):
             self.assertLess(abs(line["loss"] - loss), 1e-5)
+
+    def test_in_a_large_folder_damage_may_show_only_when_the_image_is_used(self):
+        good = png(bytes(3072))
+        bad = good[:45] + b"x" + good[46:]
+        root = self.folder / self.lay_out(split() | {"train/cat/vast.jpg": JPEG, "test/cat/bad.png": bad})
+        os.truncate(root / "train/cat/vast.jpg", 257 << 20)
+        self.assert_refused(["test/cat/bad.png"], f"data.path={root}")  # since nothing may stand in for it
+        (root / "test/cat/bad.png").rename(root / "train/cat/z.png")
+        job = [*SMALL, f"data={{path: {root}, shuffle: false}}", "output.dir=run"]
+        self.assertRegex(self.vit_train(settings=job, status=2).stderr, "z.png: .*skip_broken_images=true")
+        done = self.vit_train(settings=[*job, "data.skip_broken_images=true"])
+        self.assertIn("resume   after step 1,", done.stdout)
+        self.assertEqual(done.stderr.count("the next image of its class takes its place"), 1)
 
     def test_an_image_that_breaks_mid_run_stops_it_until_it_is_restored(self):
         root = self.lay_out(split())

@@ -29,6 +29,13 @@ def png(pixels, width=32, height=32):
     )
 
 
+def tiff(tags):
+    """Of one pixel."""
+    tags = {256: 1, 257: 1, 273: 8, 279: 4} | tags
+    entries = b"".join(struct.pack("<HHII", tag, 3, 1, value) for tag, value in sorted(tags.items()))
+    return b"II*\0" + struct.pack("<IIH", 12, 0, len(tags)) + entries + bytes(4)
+
+
 def photos():
     """Sixteen training images of every kind in three classes, and four test images in two."""
     files = sorted(IMAGES.glob("*.??g"))
@@ -59,20 +66,18 @@ class Folders(ImageCase):
             if "/ant/" not in name
         }
         stray = ["README", "train/bee/Thumbs.db", "train/bee/._a.jpg", "train/.cache/a.jpg", "train/notes/a.txt"]
-        stray += ["scripts/train", "train/test", "train/bee/a.heic", "test/1.jpg", "test/2.jpg"]
+        stray += ["scripts/train", "train/test", "test/1.jpg", "test/2.jpg"]
         root = self.folder / self.lay_out(renamed | dict.fromkeys(stray, b"x"))
         (root / "train/ant").symlink_to(self.folder / tidy / "train/ant")
         (root / "train/bee/up").symlink_to("..")
         self.assertEqual(self.result(root, "data.threads=3"), expected)
-        self.assertRegex(self.output, "left out 1 image in formats that are not read.*a.heic")
-        self.assertRegex(self.output, "left out 2 images outside the classes' folders")
+        self.assertIn("ignores 2 images without a label, such as test/1.jpg", self.output)
         self.assertNotEqual(self.result(tidy, "data.resample=bicubic"), expected)
 
     def test_the_number_of_labels_follows_the_data_unless_it_is_given(self):
-        root = self.lay_out(photos() | {"test/cow/a.jpg": JPEG})
+        root = self.lay_out(photos() | {"train/cow/a.jpg": JPEG})
         self.result(root, "model.num_labels=6")
         self.assertEqual(list(self.names.values()), ["ant", "bee", "cow", "émeu", "LABEL_4", "LABEL_5"])
-        self.assertIn("1 class with test images but no training images, such as cow", self.output)
         self.assert_refused(["model.num_labels is 3", "has 4 classes"], f"data.path={root}", "model.num_labels=3")
 
     def test_a_subset_covers_the_classes(self):
@@ -97,11 +102,14 @@ class Folders(ImageCase):
             (png(bytes(3072))[:-30], "cut short"),
             (vast, "61440 x 61440 pixels, which is over the limit"),
             (png(bytes(3072), 2**30, 1), "over the limit"),
+            (b"P5 2 2 65535 1234567", "cut short"),
+            (b"P2 2 2 9 1 2 x 4", "Netpbm image is damaged"),
+            (tiff({258: 16, 262: 1, 339: 2}), "signed or floating-point samples"),
+            (tiff({258: 8, 262: 8, 277: 3}), "such as Lab"),
+            (tiff({258: 8, 262: 1, 277: 3}), "several grey bands"),
         ]
         self.assert_data_refused((photos() | {"test/bee/x.jpg": data}, "bee/x.jpg: ", part) for data, part in cases)
-        self.assert_data_refused(
-            [({"train/a/a.jpg": JPEG}, "no image to score"), ({"val/a/a.jpg": JPEG}, "to train on")]
-        )
+        self.assert_data_refused([({"train/a/a.jpg": JPEG}, "only one class"), ({"val/a/a.jpg": JPEG}, "to train on")])
         root = self.lay_out(photos())
         os.symlink("nowhere", self.folder / root / "train/ant/x.png")
         self.assert_refused(["ant/x.png: cannot open"], f"data.path={root}")

@@ -4,7 +4,7 @@ import json
 import math
 import struct
 
-from harness import Case, read_metrics, read_model, write_small_cifar
+from harness import ROOT, Case, read_metrics, read_model, write_small_cifar
 
 POSITIONS = "vit.embeddings.position_embeddings"
 FROZEN = ["optimizer.lr=0", "train={max_steps: 1, batch_size: 4}", "data.max_test_images=4"]
@@ -153,6 +153,21 @@ class Folders(Case):
             self.tune(str(i))
             got = read_json(self.folder / str(i) / "model/preprocessor_config.json")
             self.assertEqual((got["size"], got.get("crop_size")), wanted)
+
+    def test_preprocessing_that_is_unknown_or_cannot_be_followed_is_refused_until_keys_give_it(self):
+        file = self.model / "preprocessor_config.json"
+        file.write_text('{"size": {"height": 32, "width": 48}}')
+        self.assertIn("data.crop_pct", self.tune("oblong", status=2).stderr)
+        self.tune("oblong", "data.crop_pct=1")
+        copy = self.folder / "copy"
+        copy.mkdir()
+        for name in ("config.json", "model.safetensors"):
+            (copy / name).write_bytes((self.model / name).read_bytes())
+        self.assertIn("has no preprocessor_config.json", self.tune("bare", "model.init_from=copy", status=2).stderr)
+        self.assertFalse((self.folder / "bare").exists())
+        words = ["predict", "--model", copy, ROOT / "tests/data/images/rgb.png"]
+        self.assertIn("give data.mean and data.std", self.vit_train(*words, status=2).stderr)
+        self.vit_train(*words, settings=["data={mean: [0, 0, 0], std: [1, 1, 1]}"])
 
     def test_other_spellings_give_the_same_model(self):
         def respell(name):

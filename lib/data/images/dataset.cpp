@@ -10,6 +10,7 @@
 #include <set>
 
 #include "lib/base/error.hpp"
+#include "lib/base/text.hpp"
 #include "lib/data/images/cifar.hpp"
 #include "lib/data/images/image_folder.hpp"
 #include "lib/data/task.hpp"
@@ -83,7 +84,6 @@ void hold_out_validation(ImageSplits& data, const Config& config) {
   }
   data.test = std::make_shared<Selection>(data.train, std::move(held), data.classes);
   data.train = std::make_shared<Selection>(data.train, std::move(kept), data.classes);
-  data.held_out = true;
 }
 
 void require_path(const Config& config) {
@@ -103,10 +103,12 @@ ImageSplits open_source(const Config& config, const DataRequest& request, const 
   if (is_generated(config, world)) {
     data = generate_images(config.model.image_size, config.model.num_labels,
                            std::max(kGeneratedSamples, config.train.batch_size));
+    data->scoring = choose_scoring(config, request, true, true);
   } else {
     world.together([&] { require_path(config); });
     data = open_cifar(config.data.path, Resize::of(config), world);
-    if (data && config.data.eval_split == DataSplit::val) world.together([&] { hold_out_validation(*data, config); });
+    if (data) data->scoring = choose_scoring(config, request, false, true);
+    if (data && data->scoring.held_out) world.together([&] { hold_out_validation(*data, config); });
   }
   if (!data) data = open_image_folder(config, request, world);
   if (data) {
@@ -151,12 +153,15 @@ ImageSplits select(ImageSplits data, const Config& config, const Names& known, s
 }
 
 ImageSplits select_for_training(const ImageSplits& whole, const Config& config, const Names& known) {
-  if (whole.train->size() == 0)
-    throw InputError(config.data.path + ": there is no image to train on, as train/CLASS/IMAGE");
   ImageSplits data = select(whole, config, known, config.data.max_train_images);
   const ClassWeights weights = config.train.class_weights.value_or(ClassWeights{.balanced = true});
   if (!weights.balanced && std::ssize(weights.listed) != config.model.num_labels)
     throw InputError(fmt::format("{}, but {}", config.quote("train.class_weights"), config.quote("model.num_labels")));
+  if (config.train.metric_for_best_model == "top5_accuracy" && config.model.num_labels <= 5) {
+    throw InputError(fmt::format("{}, which is always 1 for the {} classes of {}; choose by accuracy or loss",
+                                 config.quote("train.metric_for_best_model"), config.model.num_labels,
+                                 config.data.path));
+  }
   if (data.train->size() < config.train.batch_size && config.data.drop_last) {
     throw InputError(
         fmt::format("{}, but {}; lower it, or set data.drop_last to false", config.quote("train.batch_size"),
@@ -175,6 +180,16 @@ std::optional<int> label_of_number(int number, const Config& config, const Names
   return Range{0, config.model.num_labels}.contains(label) ? std::optional(static_cast<int>(label)) : std::nullopt;
 }
 
+// By convention a model's labels are the sorted classes, but only a full set shows their places. Names that differ
+// from the model's are no such set, unless they are WordNet's numbers, as ImageNet's are.
+bool goes_by_order(const ImageSplits& data, const Config& config, const Names& known) {
+  const auto is_synset = [](const std::string& name) {
+    return name.starts_with('n') && name.size() == 9 && label_number(name.substr(1));
+  };
+  return data.label_names.empty() || (data.classes == config.model.num_labels &&
+                                      (known.empty() || std::ranges::all_of(data.label_names, is_synset)));
+}
+
 // A class with no test image need not be known to the model. Folders that are named by number hold that label.
 ImageSplits select_for_testing(ImageSplits data, const Config& config, const Names& known) {
   std::set<int> tested;
@@ -187,9 +202,17 @@ ImageSplits select_for_testing(ImageSplits data, const Config& config, const Nam
   }
   std::vector<int> found = find_labels(names, known);
   if (found.empty() && numbers.size() == names.size()) found = numbers;
+  if (found.empty() && goes_by_order(data, config, known)) {
+    data = select(data, config, known, 0);
+    if (!known.empty()) data.label_names = known;
+    return data;
+  }
   if (found.empty()) {
-    data.matched_by_number = !names.empty() && !known.empty();
-    return select(data, config, known, 0);
+    std::ranges::stable_partition(names, [&](const std::string& name) { return std::ranges::count(known, name) == 0; });
+    throw InputError(fmt::format(
+        R"({} has the class "{}", and the model has no such label. Name each class as id2label in the model's )"
+        "config.json does, or by its label's number, from 0 to {}",
+        config.data.path, printable(names.at(0)), config.model.num_labels - 1));
   }
   std::vector<int> labels(data.classes);
   for (std::size_t i = 0; const int label : tested) labels[label] = found[i++];
@@ -215,6 +238,16 @@ ImageSplits adopt(const ImageSplits& data, Config config, Names known) {
 }
 
 }  // namespace
+
+Scoring choose_scoring(const Config& config, const DataRequest& request, bool has_val, bool has_test) {
+  const std::optional<DataSplit> asked = config.data.eval_split;
+  if (has_test && asked != DataSplit::val) return {DataSplit::test};
+  const bool may_hold_out = request.use == Use::training || request.is_own;
+  if (asked != DataSplit::test && (has_val || may_hold_out)) return {DataSplit::val, !has_val};
+  if (!asked) return {DataSplit::train};
+  throw InputError(
+      fmt::format("{}, but {} has no such split with labels", config.quote("data.eval_split"), config.data.path));
+}
 
 ImageSplits open_images(const Config& config, const DataRequest& request, const World& world) {
   const Names known = std::ssize(request.model.classes) == config.model.num_labels ? request.model.classes : Names{};

@@ -38,17 +38,25 @@ class Dataset {
   virtual std::vector<std::string> replaced_files() const { return {}; }
 };
 
+// The images that a job scores. A training split is scored only as the whole of data that has no other.
+struct Scoring {
+  DataSplit split = DataSplit::test;
+  bool held_out = false;  // whether it is to be cut from the training split
+};
+
+// For data with these splits. Throws InputError if it lacks the one that `data.eval_split` asks for.
+Scoring choose_scoring(const Config& config, const DataRequest& request, bool has_val, bool has_test);
+
 struct ImageSplits {
   std::shared_ptr<const Dataset> train;
   std::shared_ptr<const Dataset> test;
   Index classes = 0;
   std::vector<std::string> label_names;  // empty when the classes have none
   std::vector<std::string> warnings;
-  std::string sources;             // of a folder's two sets, in words for the log
-  bool matched_by_number = false;  // because the trained model does not know the classes' names
+  std::string sources;  // of a folder's two sets, in words for the log
   std::shared_ptr<const FileSet> files;
   std::vector<std::string> skipped;
-  bool held_out = false;
+  Scoring scoring;
 };
 
 // The config's images, at the model's size. For training, the classes are the data's, in the model's order if it has

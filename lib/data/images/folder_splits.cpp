@@ -2,144 +2,124 @@
 
 #include <fmt/format.h>
 
-#include <cmath>
 #include <filesystem>
-#include <set>
 
-#include "lib/base/checksum.hpp"
 #include "lib/base/error.hpp"
 #include "lib/base/text.hpp"
-#include "lib/data/images/folder_classes.hpp"
+#include "lib/data/images/folder_files.hpp"
+#include "lib/data/images/folder_tables.hpp"
 
 namespace vit {
 namespace {
 
 namespace fs = std::filesystem;
-using Names = std::vector<std::string_view>;
+using Images = std::vector<FolderImage>;
+using Names = std::set<std::string>;
 
-Names training_names() { return {"train", "training"}; }
-
-Names scoring_names(std::optional<DataSplit> preferred) {
-  if (preferred == DataSplit::val) return {"val", "valid", "validation", "test", "testing"};
-  return {"test", "testing", "val", "valid", "validation"};
+[[noreturn]] void refuse(const DataConfig& data, const std::string& path, const std::string& cause) {
+  throw InputError(fmt::format("{}: {}. data.skipped_images leaves out images and folders",
+                               (fs::path(data.path) / path).string(), cause));
 }
 
-bool is_named(const std::string& name, const Names& words, bool exactly) {
-  return std::ranges::any_of(
-      words, [&](std::string_view word) { return exactly ? lower_case(name) == word : has_word(name, word); });
+// The name of the folder in `parent` that holds `path`, or an empty one. A folder's path ends in a slash.
+std::string folder_in(const std::string& parent, const std::string& path) {
+  const std::size_t end = path.find('/', parent.size());
+  return path.starts_with(parent) && end < path.size() ? path.substr(parent.size(), end - parent.size()) : "";
 }
 
-bool names_a_split(const std::string& name, bool exactly) {
-  return is_named(name, training_names(), exactly) || is_named(name, scoring_names({}), exactly);
+Names folders_in(const std::string& parent, const Images& images) {
+  Names names;
+  for (const FolderImage& image : images) names.insert(folder_in(parent, image.path));
+  names.erase("");
+  return names;
 }
 
-bool has_folder_named(const FolderTree& root, const Names& words) {
-  return std::ranges::any_of(root.folders,
-                             [&](const FolderTree& folder) { return is_named(folder.name, words, false); });
+// Goes down while one folder holds all the others, unless that is a class, or a split that holds no splits.
+std::string past_lone_folders(const std::string& folder, const Images& images, const Names& classes, bool is_top) {
+  const Names names = folders_in(folder, images);
+  if (names.size() != 1 || classes.contains(*names.begin())) return folder;
+  const std::string inner = folder + *names.begin() + "/";
+  std::set<std::optional<DataSplit>> kinds;
+  for (const std::string& name : folders_in(inner, images)) kinds.insert(split_named(name));
+  const bool is_split = is_top && split_named(*names.begin()) && kinds.size() - kinds.count(std::nullopt) < 2;
+  return kinds.empty() || is_split ? folder : past_lone_folders(inner, images, classes, is_top);
 }
 
-bool are_all_splits(const FolderTree& root, bool exactly) {
-  return !root.folders.empty() && std::ranges::all_of(root.folders, [&](const FolderTree& folder) {
-    return names_a_split(folder.name, exactly);
-  });
+// They may not be, since a class may be called "train" or "test tube".
+bool are_folders_splits(const std::string& root, const Images& images) {
+  const auto any = [&](const auto& test) { return std::ranges::any_of(images, test); };
+  if (any([](const FolderImage& image) { return image.label.has_value(); }))
+    return !any(
+        [&](const FolderImage& image) { return image.folder_split && image.label == folder_in(root, image.path); });
+  return std::ranges::all_of(folders_in(root, images),
+                             [](const auto& name) { return split_named(name).has_value(); }) ||
+         any([&](const FolderImage& image) {
+           const std::string name = folder_in(root, image.path);
+           return is_among(lower_case(name), {"val", "test"}) ||
+                  (image.folder_split && !folder_in(root + name + "/", image.path).empty());
+         });
 }
 
-int count_splits(const FolderSplits& splits) { return (splits.train.empty() ? 0 : 1) + (splits.test.empty() ? 0 : 1); }
-
-// The splits among the root's folders, by their whole names or by a word in them.
-FolderSplits named_splits(const FolderTree& root, bool exactly, const Config& config, const DataRequest& request) {
-  ClassFinder finder(config, request.model.classes);
-  std::set<const FolderTree*> taken;
-  const auto next_split = [&](const Names& words) {
-    for (const std::string_view word : words) {
-      for (const FolderTree& folder : root.folders) {
-        if (!is_named(folder.name, {word}, exactly) || !taken.insert(&folder).second) continue;
-        if (LabelledSplit split = finder.classes_in(folder, &root, std::string(word)); !split.classes.empty())
-          return split;
-      }
-    }
-    return LabelledSplit{};
-  };
-  LabelledSplit train = next_split(training_names());
-  finder.follow(train);
-
-  // A competition's test/unknown/ is no split to score. A trained model may know classes that `train` lacks.
-  const auto is_shared = [&](const auto& one) {
-    const bool is_models =
-        request.use == Use::evaluation && !request.is_own && std::ranges::count(request.model.classes, one.first) > 0;
-    return train.classes.empty() || train.classes.contains(one.first) || is_models;
-  };
-  std::vector<std::string> warnings;
-  LabelledSplit test = next_split(scoring_names(config.data.eval_split));
-  while (!test.classes.empty() && std::ranges::none_of(test.classes, is_shared)) {
-    warnings.push_back(fmt::format("{} shares no class with {}, so it is not scored", test.source, train.source));
-    test = next_split(scoring_names(config.data.eval_split));
+// For the images of one split's folder, or those outside all. Either tables label them, or their folders do.
+void label(Images& images, std::string folder, const DataConfig& data, const Names& classes, bool follows_labels) {
+  if (const Names names = folders_in(folder, images); images[0].folder_split) {
+    folder += *names.begin() + "/";
+    if (names.size() > 1) refuse(data, folder, "this and " + printable(*names.rbegin()) + " are named as one split");
   }
-  for (const FolderTree& folder : root.folders) {
-    if (!taken.contains(&folder) && !names_a_split(folder.name, true))
-      finder.leave_out(folder, "beside the splits that are used");
+  folder = past_lone_folders(folder, images, classes, false);
+  const Names names = folders_in(folder, images);
+  const bool is_blind = images[0].folder_split == DataSplit::test && names.size() == 1 && follows_labels &&
+                        !classes.contains(*names.begin());  // as a competition's test/unknown/ is
+  const auto listed = std::ranges::find_if(images, [](const FolderImage& image) { return image.label.has_value(); });
+  for (FolderImage& image : images) {
+    if (listed != images.end() && !image.label && !data.label_tables)
+      refuse(data, image.path,
+             printable(listed->table) +
+                 " has no row for this image. Tables that are listed in data.label_tables need none");
+    if (listed == images.end() && !is_blind) image.label = folder_in(folder, image.path);
+    if (image.table.empty()) image.table = folder.empty() ? "./" : folder;
   }
-  std::ranges::move(finder.warnings(), std::back_inserter(warnings));
-  return {std::move(train.classes), std::move(test.classes), train.source, test.source, warnings};
-}
-
-FolderSplits in_any_form(const FolderTree& root, const Config& config, const DataRequest& request) {
-  const FolderTree* only = root.folders.size() == 1 ? root.folders.data() : nullptr;
-  if (only != nullptr && has_folder_named(*only, training_names()) && has_folder_named(*only, scoring_names({})))
-    return in_any_form(*only, config, request);
-
-  FolderSplits exact = named_splits(root, true, config, request);
-  if (count_splits(exact) == 2) return exact;
-  // One loose name alone, such as "bullet train", is more likely a class.
-  FolderSplits loose = named_splits(root, false, config, request);
-  if (count_splits(loose) == 2) return loose;
-  if (count_splits(exact) == 1) return exact;
-  if (count_splits(loose) == 1 && are_all_splits(root, false)) return loose;
-
-  ClassFinder finder(config, request.model.classes);
-  LabelledSplit whole = finder.classes_in(root, nullptr, "");
-  if (only != nullptr && whole.source.starts_with(only->path)) return in_any_form(*only, config, request);
-  const bool are_splits =
-      are_all_splits(root, true) || (are_all_splits(root, false) && has_folder_named(root, training_names()));
-  if (are_splits && whole.classes.contains(root.folders.back().name)) {
-    throw InputError(
-        fmt::format("{}: the images here have no labels. Put them in a folder for each class, or add a metadata.csv "
-                    "with the columns file_name and label",
-                    (fs::path(config.data.path) / root.folders.back().path).string()));
-  }
-  return {.train = std::move(whole.classes), .train_source = whole.source, .warnings = finder.warnings()};
 }
 
 }  // namespace
 
-// A folder beside the splits may be vast or unreadable, so the others are entered only if the splits are not enough.
-FolderSplits find_splits(const Config& config, const DataRequest& request) {
-  const DataConfig& data = config.data;
-  LeftOut left_out;
-  const FolderTree named =
-      read_folder_tree(data.path, left_out, [](const std::string& name) { return names_a_split(name, true); });
-  // Without the tables beside the splits, which may name images in the other folders.
-  FolderSplits splits = named_splits({.folders = named.folders}, true, config, request);
-  const bool are_enough = !splits.test.empty() && (request.use == Use::evaluation || !splits.train.empty());
-  if (!are_enough) splits = in_any_form(read_folder_tree(data.path, left_out), config, request);
-  std::ranges::move(left_out.warnings(), std::back_inserter(splits.warnings));
-  return splits;
-}
+std::vector<ListedImage> list_images(const DataConfig& data, Names classes) {
+  const FolderFiles files = list_folder(data.path, data.skipped_images);
+  Images all;
+  for (const std::string& path : files.images) all.push_back({path});
+  const std::string root = past_lone_folders("", all, classes, true);
+  for (FolderImage& image : all) image.folder_split = split_named(folder_in(root, image.path));
+  if (!all.empty()) apply_tables(data, root, files.others, all);
+  const std::set<fs::path> skipped(data.skipped_images.begin(), data.skipped_images.end());
+  std::erase_if(all, [&](const FolderImage& image) { return skipped.contains(image.path); });
 
-void hold_out(FolderSplits& splits, double fraction) {
-  for (auto& [name, images] : splits.train) {
-    const auto size = std::ssize(images);
-    const Index count =
-        std::min<Index>(std::max<Index>(std::lround(fraction * static_cast<double>(size)), 1), size - 1);
-    std::vector<std::pair<Checksum, std::string>> drawn;
-    for (const std::string& image : images) drawn.emplace_back(checksum(fs::path(image).filename().string()), image);
-    std::ranges::sort(drawn);
-    std::set<std::string> held;
-    for (const auto& [number, image] : std::span(drawn).first(count)) held.insert(image);
-    if (count > 0) splits.test[name].assign(held.begin(), held.end());
-    std::erase_if(images, [&](const std::string& image) { return held.contains(image); });
+  const bool has_splits = are_folders_splits(root, all);
+  std::map<std::optional<DataSplit>, Images> by_folder;
+  std::set<std::optional<DataSplit>> splits{std::nullopt};
+  for (FolderImage& image : all) {
+    if (!has_splits) image.folder_split.reset();
+    splits.insert(image.split());
+    by_folder[image.folder_split].push_back(image);
   }
-  splits.test_source = fmt::format("{:g}% of each class, which is held out", 100 * fraction);
+  std::vector<ListedImage> listed;
+  Images strays;
+  for (auto& [folder_split, images] : by_folder) {
+    label(images, root, data, classes, !listed.empty());
+    for (const FolderImage& image : images) {
+      const bool is_stray = !image.split() && splits.contains(DataSplit::train) && !image.label.value_or("").empty();
+      if (is_stray) strays.push_back(image);
+      listed.push_back({image.path, image.split().value_or(DataSplit::train), is_stray ? "" : image.label.value_or(""),
+                        image.table});
+      classes.insert(listed.back().label);
+    }
+  }
+  // Beside two splits, a folder such as pred/ or plots/ is ignored. One that holds classes is ambiguous.
+  for (const FolderImage& image : data.label_tables ? Images{} : strays) {
+    const auto is_class = [&](const std::string& name) { return classes.contains(name); };
+    if (splits.size() < 3 || std::ranges::any_of(fs::path(image.path) / image.label.value_or(""), is_class))
+      refuse(data, image.path, "this image is in no split");
+  }
+  return listed;
 }
 
 }  // namespace vit

@@ -10,7 +10,7 @@
 namespace vit {
 namespace {
 
-constexpr Index kMostDecodedFirst = Index{256} << 20U;  // bytes; a larger set gets only the quick check before a run
+constexpr Index kMostDecodedFirst = Index{256} << 20U;  // bytes; above it, training images get only the quick check
 
 // What `work` has found to be wrong with a file. A failure of the system says nothing about the file, and passes.
 std::optional<std::string> fault_in(const std::function<void()>& work) try {
@@ -35,19 +35,22 @@ std::map<Index, std::string> faults_in(Range images, Index threads, const std::f
 
 class ImageFiles final : public Dataset {
  public:
-  ImageFiles(ImageList list, std::shared_ptr<const FileSet> files, const Config& config)
+  ImageFiles(ImageList list, std::shared_ptr<const FileSet> files, const Config& config, Use use)
       : resize_(Resize::of(config)),
-        skips_(config.data.skip_broken_images),
+        skips_(config.data.skip_broken_images && use == Use::training),
+        check_(use == Use::training && files->bytes() > kMostDecodedFirst ? Check::quick : Check::thorough),
         list_(std::move(list)),
         files_(std::move(files)) {}
 
-  Index size() const final { return std::ssize(list_.paths); }
-  int label(Index index) const override { return list_.labels[index]; }
+  Index size() const final { return std::ssize(list_); }
+  int label(Index index) const override { return list_[index].label; }
 
-  // A broken image can no longer leave the batch, which other ranks have too. The next of its class takes its place,
-  // so the label that they have is still right.
+  // A broken training image can no longer leave the batch, which other ranks have too. The next of its class takes its
+  // place, so the label that they have is still right.
   void read(Index index, const ChooseBox& choose, std::uint8_t* pixels) const override {
-    const auto load = [&](Index image) { return fault_in([&] { load_image(open(image), resize_, choose, pixels); }); };
+    const auto load = [&](Index image) {
+      return try_reading(image, [&](const Extent& file) { load_image(file, resize_, choose, pixels); });
+    };
     const std::optional<std::string> fault = load(index);
     if (!fault) return;
     if (!skips_)
@@ -63,10 +66,15 @@ class ImageFiles final : public Dataset {
 
   bool decodes() const override { return true; }
   void check(Index index) const override {
-    check_image(open(index), files_->bytes() <= kMostDecodedFirst ? Check::thorough : Check::quick);
+    if (const auto fault = try_reading(index, [&](const Extent& file) { check_image(file, check_); }))
+      throw InputError(*fault);
   }
 
-  std::vector<std::string> paths() const override { return list_.paths; }
+  std::vector<std::string> paths() const override {
+    std::vector<std::string> all(list_.size());
+    std::ranges::transform(list_, all.begin(), &LabelledFile::path);
+    return all;
+  }
 
   std::vector<std::string> replaced_files() const override {
     const std::scoped_lock lock(mutex_);
@@ -74,15 +82,21 @@ class ImageFiles final : public Dataset {
   }
 
  private:
-  Extent open(Index index) const {
-    Extent file = Extent::open(list_.paths[index]);
-    files_->require_unchanged(std::ranges::lower_bound(files_->paths(), file.name) - files_->paths().begin(),
-                              *file.file);
-    return file;
+  // Returns the file's fault. A file that has changed or gone is not broken, and throws DataChanged.
+  std::optional<std::string> try_reading(Index index, const std::function<void(const Extent&)>& read) const {
+    const std::string& path = list_[index].path;
+    const Index place = std::ranges::lower_bound(files_->paths(), path) - files_->paths().begin();
+    Extent file;
+    std::optional<std::string> fault = fault_in([&] { read(file = Extent::open(path)); });
+    if (file.file) files_->require_unchanged(place, *file.file);
+    if (!file.file && files_->size_of(place) >= 0 && !stamp_of(path))
+      throw DataChanged(path + " has gone since the job listed it");
+    return fault;
   }
 
   Resize resize_;
   bool skips_;
+  Check check_;
   ImageList list_;
   std::shared_ptr<const FileSet> files_;
   mutable std::mutex mutex_;
@@ -92,16 +106,18 @@ class ImageFiles final : public Dataset {
 }  // namespace
 
 std::shared_ptr<const Dataset> open_image_files(ImageList list, std::shared_ptr<const FileSet> files,
-                                                const Config& config) {
-  return std::make_shared<ImageFiles>(std::move(list), std::move(files), config);
+                                                const Config& config, Use use) {
+  return std::make_shared<ImageFiles>(std::move(list), std::move(files), config, use);
 }
 
 ImageSplits unlabelled_images(const std::vector<std::string>& files, const Config& config, const World& world) {
   std::vector<std::string> sorted = files;
   std::ranges::sort(sorted);
   const auto listed = std::make_shared<const FileSet>(std::move(sorted), world);
-  return {.train = open_image_files({}, listed, config),
-          .test = open_image_files({files, std::vector<int>(files.size())}, listed, config)};
+  ImageList list;
+  for (const std::string& path : files) list.push_back({path});
+  return {.train = open_image_files({}, listed, config, Use::training),
+          .test = open_image_files(list, listed, config, Use::evaluation)};
 }
 
 std::map<Index, std::string> find_broken_images(const std::vector<std::string>& paths, const Config& config,

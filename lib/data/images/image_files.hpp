@@ -6,14 +6,15 @@
 
 namespace vit {
 
-struct ImageList {
-  std::vector<std::string> paths;
-  std::vector<int> labels;
+struct LabelledFile {
+  std::string path;
+  int label = 0;
 };
+using ImageList = std::vector<LabelledFile>;
 
 // `files` has them all, in sorted order.
 std::shared_ptr<const Dataset> open_image_files(ImageList list, std::shared_ptr<const FileSet> files,
-                                                const Config& config);
+                                                const Config& config, Use use);
 
 // These files as a test set, all with the label 0.
 ImageSplits unlabelled_images(const std::vector<std::string>& files, const Config& config, const World& world);

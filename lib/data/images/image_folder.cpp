@@ -2,11 +2,10 @@
 
 #include <fmt/format.h>
 
+#include <cmath>
 #include <filesystem>
 #include <nlohmann/json.hpp>
-#include <set>
 
-#include "lib/base/error.hpp"
 #include "lib/base/text.hpp"
 #include "lib/base/unicode.hpp"
 #include "lib/base/units.hpp"
@@ -14,135 +13,133 @@
 #include "lib/data/images/image_files.hpp"
 
 namespace vit {
+
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(ListedImage, path, split, label, source)
+
 namespace {
 
 namespace fs = std::filesystem;
-using Json = nlohmann::json;
+using Images = std::vector<ListedImage>;
+using Names = std::vector<std::string>;
 
-// As CBOR, since a file's name need not be UTF-8.
-FolderSplits list_once(const Config& config, const DataRequest& request, const World& world) {
-  std::string bytes;
-  world.together([&] {
-    if (world.rank() != 0) return;
-    const auto own = fs::is_directory(config.data.path) ? find_splits(config, request) : FolderSplits{};
-    Json::to_cbor(Json::array({own.train, own.test, own.train_source, own.test_source, own.warnings}), bytes);
-  });
-  world.broadcast(bytes);
-  const Json json = Json::from_cbor(bytes);
-  return {json[0].get<ImagesByClass>(), json[1].get<ImagesByClass>(), json[2], json[3],
-          json[4].get<std::vector<std::string>>()};
+// Makes `fraction` of each class's training images the validation split. The choice depends on their names alone.
+void hold_out(Images& images, double fraction) {
+  std::map<std::string, std::map<std::pair<Checksum, std::string>, DataSplit*>> drawn;
+  for (ListedImage& image : images) {
+    const Checksum number = checksum(fs::path(image.path).filename().string());
+    if (image.split == DataSplit::train) drawn[image.label][{number, image.path}] = &image.split;
+  }
+  for (const auto& [label, own] : drawn) {
+    const Index share = std::max<Index>(std::lround(fraction * static_cast<double>(own.size())), 1);
+    std::for_each_n(own.begin(), std::min(share, std::ssize(own) - 1), [](auto& one) { *one.second = DataSplit::val; });
+  }
+  std::ranges::stable_sort(images, {},
+                           [](const auto& image) { return image.split == DataSplit::val ? image.path : ""; });
 }
 
-void leave_out(FolderSplits& splits, const std::vector<std::string>& skipped) {
-  const std::set<std::string> names(skipped.begin(), skipped.end());
-  for (ImagesByClass* split : {&splits.train, &splits.test}) {
-    for (auto& [name, images] : *split)
-      std::erase_if(images, [&](const std::string& image) { return names.contains(image); });
-    std::erase_if(*split, [](const auto& one) { return one.second.empty(); });
-  }
-}
-
-std::vector<std::string> skip_broken(FolderSplits& splits, const Config& config, const World& world, Use use) {
-  std::vector<std::string> skipped;
-  std::vector<std::string> images;
-  std::vector<std::string> paths;
-  for (const ImagesByClass* split : {&splits.train, &splits.test}) {
-    if (split == &splits.train && use == Use::evaluation && !splits.test.empty()) continue;
-    for (const auto& [name, own] : *split) images.insert(images.end(), own.begin(), own.end());
-  }
-  paths.reserve(images.size());
-  for (const std::string& image : images) paths.push_back(fs::path(config.data.path) / image);
-  for (const auto& [index, fault] : find_broken_images(paths, config, world)) {
-    skipped.push_back(images[index]);
-    splits.warnings.push_back(fault + "; it is skipped");
-  }
-  leave_out(splits, skipped);
-  return skipped;
-}
-
-std::vector<std::string> classes_of(const FolderSplits& splits) {
+// In the order of their bytes, or of their values if all are numbers.
+Names classes_of(const Images& images, DataSplit split, const std::string& path) {
   std::set<std::string> all;
-  for (const ImagesByClass* split : {&splits.train, &splits.test}) {
-    for (const auto& [name, images] : *split) all.insert(name);
+  for (const ListedImage& image : images) {
+    if (image.split == split) all.insert(image.label);
   }
-  std::vector<std::string> names(all.begin(), all.end());
-  if (std::ranges::all_of(names, [](const auto& name) { return label_number(name).has_value(); }))
-    std::ranges::sort(names, {}, [](const std::string& name) { return std::pair(label_number(name), name); });
+  std::map<std::string, std::string> by_letters;
+  for (const std::string& name : all) {
+    std::string letters = label_number(name) ? std::to_string(label_number(name).value_or(0)) : folded(name);
+    letters.erase(letters.find_last_not_of(". ") + 1);
+    if (const auto [other, is_new] = by_letters.emplace(letters, name); !is_new && name.size() > 1)
+      throw InputError(
+          fmt::format(R"({}: "{}" and "{}" look like one class)", path, printable(other->second), printable(name)));
+  }
+  Names names(all.begin(), all.end());
+  if (std::ranges::count(names, std::optional<int>{}, label_number) == 0) std::ranges::sort(names, {}, label_number);
   return names;
 }
 
-void warn_of_classes(FolderSplits& splits, const std::vector<std::string>& classes, const std::string& path) {
-  std::vector<std::string> untrained;
-  std::map<std::string, std::string> by_letters;
-  for (const std::string& name : classes) {
-    if (!splits.train.empty() && !splits.train.contains(name)) untrained.push_back(name);
-    std::string letters = folded(name);
-    letters.erase(letters.find_last_not_of(". ") + 1);
-    if (const auto [other, is_new] = by_letters.emplace(letters, name); !is_new && name.size() > 1)
-      splits.warnings.push_back(
-          fmt::format("{} has the classes {} and {}, which look like one class that is spelled in two ways", path,
-                      printable(other->second), printable(name)));
-  }
-  if (untrained.empty()) return;
-  splits.warnings.push_back(fmt::format("{} has {} with test images but no training images, such as {}", path,
-                                        counted(std::ssize(untrained), "class", "classes"), printable(untrained[0])));
-}
-
-ImageList with_labels(const fs::path& root, const ImagesByClass& split, const std::vector<std::string>& classes) {
-  const std::string prefix = root / "";
+ImageList images_of(const Images& images, DataSplit split, const Names& classes, const fs::path& folder) {
+  std::map<std::string, int> labels;
+  for (const std::string& name : classes) labels.emplace(name, labels.size());
   ImageList list;
-  for (int label = 0; const std::string& name : classes) {
-    if (const auto found = split.find(name); found != split.end()) {
-      for (const std::string& image : found->second) list.paths.push_back(prefix + image);
+  for (const ListedImage& image : images) {
+    if (image.split != split) continue;
+    if (!labels.contains(image.label)) {
+      throw InputError(fmt::format(R"({}: its class "{}" has no training image. Correct the name, or add the image or )"
+                                   "its folder to data.skipped_images",
+                                   (folder / image.path).string(), printable(image.label)));
     }
-    list.labels.resize(list.paths.size(), label++);
+    list.push_back({folder / image.path, labels[image.label]});
   }
+  std::ranges::stable_sort(list, {}, &LabelledFile::label);
   return list;
 }
 
 }  // namespace
 
 std::optional<ImageSplits> open_image_folder(const Config& config, const DataRequest& request, const World& world) {
-  const Use use = request.use;
-  const std::string& path = config.data.path;
-  FolderSplits splits = list_once(config, request, world);
-  if (splits.train.empty() && splits.test.empty()) return std::nullopt;
-  const bool has_split = !splits.test.empty();
-  leave_out(splits, config.data.skipped_images);
-  leave_out(splits, request.skipped);
-  const std::vector<std::string> skipped =
-      config.data.skip_broken_images && !request.is_own ? skip_broken(splits, config, world, use) : request.skipped;
-  if (!has_split && use == Use::evaluation && !request.is_own) {
-    std::swap(splits.train, splits.test);
-    splits.test_source = "all of " + splits.train_source;
-  } else if (!has_split) {
-    hold_out(splits, config.data.val_fraction);
-  }
-  if (splits.test.empty())
-    throw InputError(path + ": there is no image to score, and no class has two so that one could be held out");
-  if (use == Use::training && splits.train.size() == 1) {
-    throw InputError(
-        fmt::format("{}: there is only one class to train on, {}, and a classifier needs two. Each class needs a "
-                    "folder of its own, or a label in metadata.csv",
-                    path, printable(splits.train.begin()->first)));
-  }
+  const fs::path folder = config.data.path;
+  const bool trains = request.use == Use::training;
+  std::string bytes;  // as CBOR, since a file's name need not be UTF-8
+  world.together([&] {
+    const std::set known(request.model.classes.begin(), request.model.classes.end());
+    nlohmann::json::to_cbor(world.rank() == 0 && fs::is_directory(folder) ? list_images(config.data, known) : Images{},
+                            bytes);
+  });
+  world.broadcast(bytes);
+  Images images = nlohmann::json::from_cbor(bytes).get<Images>();
+  if (images.empty()) return std::nullopt;
+  const auto has = [&](DataSplit split) { return std::ranges::count(images, split, &ListedImage::split) > 0; };
+  const auto source = [&](DataSplit split) { return std::ranges::find(images, split, &ListedImage::split)->source; };
+  const bool has_val = has(DataSplit::val);  // which nothing replaces, even if it has no labels
+  const auto ignored = std::ranges::stable_partition(images, [](const auto& image) { return !image.label.empty(); });
+  const std::string note = ignored.empty() ? ""
+                                           : fmt::format("; ignores {} without a label, such as {}",
+                                                         counted(std::ssize(ignored), "image"), ignored[0].path);
+  images.erase(ignored.begin(), ignored.end());
 
-  const std::vector<std::string> classes = classes_of(splits);
-  warn_of_classes(splits, classes, path);
-  ImageSplits data{.classes = std::ssize(classes), .warnings = splits.warnings};
-  data.skipped = skipped;
-  data.held_out = !has_split && (use == Use::training || request.is_own);
-  data.sources =
-      (use == Use::training ? "trains on " + splits.train_source + " and " : "") + "scores " + splits.test_source;
+  ImageSplits data{.skipped = request.skipped};
+  const auto paths = [&](std::optional<DataSplit> split) {
+    Names own;
+    for (const ListedImage& image : images) {
+      if (image.split == split.value_or(image.split)) own.push_back(folder / image.path);
+    }
+    std::ranges::sort(own);
+    return own;
+  };
+  const auto skip = [&](const Names& checked) {
+    for (const auto& [index, fault] : find_broken_images(checked, config, world)) {
+      data.skipped.push_back(checked[index].substr((folder / "").string().size()));
+      data.warnings.push_back(fault + "; it is skipped");
+    }
+    const std::set skipped(data.skipped.begin(), data.skipped.end());
+    std::erase_if(images, [&](const ListedImage& image) { return skipped.contains(image.path); });
+  };
+  skip(config.data.skip_broken_images && trains && !request.is_own ? paths({}) : Names{});
+  data.scoring = choose_scoring(config, request, has_val, has(DataSplit::test));
+  const DataSplit scored = data.scoring.split;
+  if (data.scoring.held_out) hold_out(images, config.data.val_fraction);
+  if (config.data.skip_broken_images && !trains) skip(paths(scored));
+
+  const Names classes = classes_of(images, trains ? DataSplit::train : scored, folder);
+  if (!has(scored) || (trains && classes.size() < 2)) {
+    throw InputError(fmt::format(
+        "{}: there is {}. Each class needs two images or more, as CLASS/IMAGE or with their labels in a metadata.csv{}",
+        folder.string(),
+        !trains || classes.size() > 1 ? "no labelled image to score"
+        : classes.empty()             ? "no labelled image to train on"
+                                      : "only one class, " + printable(classes[0]),
+        printable(note)));
+  }
+  data.files = std::make_shared<const FileSet>(paths({}), world);
+  data.classes = std::ssize(classes);
   for (const std::string& name : classes) data.label_names.push_back(is_utf8(name) ? name : printable(name));
-  const ImageList train = with_labels(path, splits.train, classes);
-  const ImageList test = with_labels(path, splits.test, classes);
-  std::vector<std::string> paths = train.paths;
-  paths.insert(paths.end(), test.paths.begin(), test.paths.end());
-  std::ranges::sort(paths);
-  data.files = std::make_shared<const FileSet>(std::move(paths), world);
-  data.train = open_image_files(use == Use::training ? train : ImageList{}, data.files, config);
-  data.test = open_image_files(test, data.files, config);
+  data.sources =
+      (trains ? "trains on " + source(DataSplit::train) + " and " : "") + "scores " +
+      (data.scoring.held_out ? fmt::format("{:g}% of each class, which is held out", 100 * config.data.val_fraction)
+                             : source(scored)) +
+      note;
+  data.train = open_image_files(trains ? images_of(images, DataSplit::train, classes, folder) : ImageList{}, data.files,
+                                config, Use::training);
+  data.test = open_image_files(images_of(images, scored, classes, folder), data.files, config, Use::evaluation);
   return data;
 }
 

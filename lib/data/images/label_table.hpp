@@ -1,31 +1,24 @@
-// Labels that stand in a table, and not in the names of folders.
+// Reads a table or a list that gives images their labels or splits.
 #pragma once
 
-#include <optional>
+#include <functional>
 
-#include "lib/data/images/folder_tree.hpp"
+#include "lib/config/config.hpp"
 
 namespace vit {
 
-using ImagesByClass = std::map<std::string, std::vector<std::string>>;
+bool has_word(const std::string& name, std::initializer_list<std::string_view> words);  // as "Seg_Train" has "train"
+std::optional<DataSplit> split_named(const std::string& name);  // nothing if it has the words of several
 
-struct LabelTable {
-  struct Row {
-    Index line;
-    std::string file;
-    std::string label;
-    std::string split;  // which tells equal names apart, if the table has such a column
-  };
-
-  // Nothing if it lacks a column of files or one of labels. Throws InputError if it is broken or ambiguous.
-  static std::optional<LabelTable> read(const std::string& path);
-
-  // Sorts a folder's images into classes. A row names one by its path or by the end of that, with or without its
-  // ending. A row that names none is an error, unless `may_lack` says otherwise. Images without a label are left out.
-  ImagesByClass label(const FolderTree& folder, bool may_lack, LeftOut& left_out) const;
-
-  std::string path;
-  std::vector<Row> rows;
+struct TableRow {
+  Index line;
+  std::string file;
+  std::optional<std::string> label;  // empty if the image has none, and nothing if the table gives only splits
+  std::optional<DataSplit> split;    // that a column gives
 };
+
+// There are no rows if the table is not about images. Throws InputError if it is broken or ambiguous.
+std::vector<TableRow> read_label_table(const std::string& path, const std::optional<std::string>& label_column,
+                                       const std::function<bool(const std::string&)>& names_image);
 
 }  // namespace vit

@@ -87,9 +87,9 @@ class ImageClassification final : public Task {
                                    const World& world) const override {
     ImageSplits splits = open_images(config, request, world);
     Listing listing{.files = splits.files,
-                    .scored = splits.held_out ? DataSplit::val : config.data.eval_split.value_or(DataSplit::test),
-                    .held_out = splits.held_out,
-                    .classes = splits.matched_by_number ? request.model.classes : splits.label_names,
+                    .scored = splits.scoring.split == DataSplit::val ? DataSplit::val : DataSplit::test,
+                    .held_out = splits.scoring.held_out,
+                    .classes = splits.label_names,
                     .skipped = splits.skipped,
                     .summary = summary_of(splits),
                     .warnings = splits.warnings};
@@ -99,11 +99,6 @@ class ImageClassification final : public Task {
                         "the classes of " + config.data.path,
                         Setting::Form::scalar,
                         {std::to_string(splits.classes)}}};
-    if (splits.matched_by_number) {
-      listing.warnings.push_back(
-          fmt::format("the model has no labels named as all the classes of {}, so they are matched by their numbers",
-                      config.data.path));
-    }
     return std::make_shared<ImageData>(std::move(splits), std::move(listing));
   }
 

@@ -80,10 +80,6 @@ std::vector<std::string> ImageClassifier::shared_keys() const {
 void ImageClassifier::complete(Config& config) const {
   const ModelConfig& model = config.model;
   if (model.preset) fill_in(config, preset_settings(*model.preset, standard_patch_size()));
-  if (model.init_from && !config.origins.contains("data.mean") && !config.origins.contains("data.std")) {
-    config.warnings.push_back(fmt::format("{} has no {}, so pixels run from 0 to 1; data.mean and data.std change that",
-                                          *model.init_from, kPreprocessorFile));
-  }
   require_gelu(config);
   require_at_most(config, model.patch_size, "model.patch_size", model.image_size, "model.image_size");
   require_at_most(config, model.num_attention_heads, "model.num_attention_heads", model.hidden_size,
@@ -141,7 +137,7 @@ void ImageClassifier::follow(Config& config, HubSettings& found, const Json& jso
   // A link that leads nowhere is an error, since the default pixels would give wrong results in silence.
   const std::string path = std::filesystem::path(found.path()).replace_filename(kPreprocessorFile);
   if (std::filesystem::exists(std::filesystem::symlink_status(path))) {
-    const Processor processor = read_processor(path, processor_type, config.warnings);
+    const Processor processor = read_processor(path, processor_type, config.origins.contains("data.crop_pct"));
     fill_in(config, processor.settings);
     if (interpolates && !processor.image_size.key.empty()) fill_in(config, {processor.image_size});
   }
@@ -151,6 +147,11 @@ void ImageClassifier::follow(Config& config, HubSettings& found, const Json& jso
 std::vector<std::string> ImageClassifier::load_weights(const Config& config, const StoredModel& from,
                                                        const Listing& listing, Use use, const StageParameters& stages,
                                                        Parameters& parameters) const {
+  if (!config.origins.contains("data.mean") || !config.origins.contains("data.std")) {
+    throw InputError(fmt::format(
+        "{} has no {}, which says what pixels the model expects. Add that file, or give data.mean and data.std",
+        from.folder, kPreprocessorFile));
+  }
   return load_image_model(config, from, listing.classes, tensor_names(), use, stages, parameters);
 }
 

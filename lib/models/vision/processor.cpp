@@ -65,8 +65,7 @@ struct Size {
 
 }  // namespace
 
-Processor read_processor(const std::string& path, const std::string& fallback_type,
-                         std::vector<std::string>& warnings) {
+Processor read_processor(const std::string& path, const std::string& fallback_type, bool has_own_crop) {
   const Json file = read_hub_json(path);
   const Json json = with_defaults(
       file, text_of(file.value("image_processor_type", file.value("feature_extractor_type", Json(fallback_type)))));
@@ -84,9 +83,12 @@ Processor read_processor(const std::string& path, const std::string& fallback_ty
   const bool crops = json["do_center_crop"] == true;
   const double side = crops ? Size(json["crop_size"], true).side : size.side;
   const bool is_followed = json["do_resize"] == true && side > 0 && side <= size.side;
-  if (!is_followed && (crops || json["do_resize"] == true))
-    warnings.push_back(path +
-                       ": its size and crop_size are not followed; the whole image is resized to the model's size");
+  const bool has_other_steps = json.contains("crop_pct") || json.value("do_pad", Json()) == true;
+  if (!has_own_crop && (is_followed ? has_other_steps : crops || json["do_resize"] == true)) {
+    throw InputError(path +
+                     ": only a resize to a square or by the shorter side, and then a crop within that, can be "
+                     "followed. data.crop_pct and data.crop_mode choose the resizing in its place");
+  }
   processor.image_size = is_followed ? setting("model.image_size", side) : Setting{};
   processor.settings.push_back(setting("data.crop_pct", is_followed ? side / size.side : 1));
   processor.settings.push_back(setting("data.crop_mode", is_followed && size.is_shortest_edge ? "center" : "squash"));

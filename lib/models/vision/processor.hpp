@@ -12,8 +12,9 @@ struct Processor {
   Setting image_size;             // without a key, if the file gives none
 };
 
-// `fallback_type` is the class, such as "ViT", whose defaults fill the gaps in a file that names none.
-Processor read_processor(const std::string& path, const std::string& fallback_type, std::vector<std::string>& warnings);
+// `fallback_type` is the class, such as "ViT", whose defaults fill the gaps in a file that names none. Throws
+// InputError if its resizing cannot be followed, unless the config `has_own_crop`.
+Processor read_processor(const std::string& path, const std::string& fallback_type, bool has_own_crop);
 
 std::string processor_json(const Config& config);
 
