@@ -12,7 +12,8 @@ inline constexpr Index kAlignment = 256;  // bytes; what cuBLASLt assumes, and a
 
 using Buffer = std::unique_ptr<std::byte, void (*)(void*)>;
 
-// Runs work that gives the same operations and traffic every time, with no Upload or Download among them.
+// Runs work that gives the same operations and traffic every time, with no Upload or Download among them. A replay does
+// not call `work`.
 using CapturedGraph = std::function<void(const std::function<void()>& work)>;
 
 // A device: memory, and operations on it that take effect in the order in which they are given.
@@ -32,6 +33,10 @@ class Backend {
   virtual CapturedGraph captured_graph() {
     return [](const std::function<void()>& work) { work(); };
   }
+
+  // Runs a training step, and may then time its matmuls again to find their fastest algorithms. That leaves zeros in
+  // all that they write. All ranks call this together.
+  virtual void autotune(const std::function<void()>& step) { step(); }
 
   // Whether a convolution's operands may have this type. Others are widened to f32 first.
   virtual bool convolves(DType operands) const { return operands == DType::f32; }

@@ -133,20 +133,30 @@ VIT_PORTABLE inline AdamRates rates_of(const AdamW& op) {
           .decay = lr * op.update.weight_decay};
 }
 
-// The column of a table with `tokens` columns that a row reads, or kNoColumn if another rank holds its token.
-inline constexpr Index kNoColumn = -1;
+// The row of a table with `tokens` rows that a sample reads, or kNoEntry if another rank holds its token.
+inline constexpr Index kNoEntry = -1;
 
-constexpr Index column_of(const Sample& sample, Index first_token, Index tokens) {
-  return Range{first_token, first_token + tokens}.contains(sample.input) ? sample.input - first_token : +kNoColumn;
+constexpr Index entry_of(const Sample& sample, Index first_token, Index tokens) {
+  return Range{first_token, first_token + tokens}.contains(sample.input) ? sample.input - first_token : +kNoEntry;
 }
 
-constexpr Index column_of(const Lookup& op, Index row) {
-  return column_of(op.samples[row], op.first_token, op.table.cols);
+constexpr Index entry_of(const Lookup& op, Index row) {
+  return entry_of(op.samples[row], op.first_token, op.table.rows);
 }
 
-constexpr Index column_of(const LookupBackward& op, Index row) {
+constexpr Index entry_of(const LookupBackward& op, Index row) {
   const Sample& sample = op.samples[row];
-  return sample.input == op.padding_token ? +kNoColumn : column_of(sample, op.first_token, op.d_table.cols);
+  return sample.input == op.padding_token ? +kNoEntry : entry_of(sample, op.first_token, op.d_table.rows);
+}
+
+// One head of a row, as a vector. `head` counts through the query heads of a key head, K and V.
+VIT_PORTABLE inline Tensor head_of(const Rope& op, const Qkv& all, Index row, Index key_head, Index head) {
+  const auto in = [&](const HeadView& view, Index place) {
+    const Tensor& tensor = view.tensor;
+    const Index col = key_head * view.stride + view.offset + place * op.angles.cols;
+    return Tensor{tensor.row<std::byte>(row) + col * size_of(tensor.dtype), tensor.dtype, 1, op.angles.cols};
+  };
+  return head < op.group ? in(all.q, head) : head == op.group ? in(all.k, 0) : in(all.v, 0);
 }
 
 // Of the cropped and flipped image. Outside the stored one, a byte is zero.

@@ -121,16 +121,16 @@ struct ExtractPatches {
   Tensor patches;       // [samples x numbers, features]
 };
 
-// The table has a column for each token, as the weight of a head has, and may hold only some of them. Row r of y
-// becomes the column of samples[r].input, or zeros if that token is not among them.
+// The table may hold only some of the tokens. Row r of y becomes the row of samples[r].input, or zeros if that token is
+// not among them.
 struct Lookup {
-  Tensor table;  // [features, tokens]
+  Tensor table;  // [tokens, features]
   const Sample* samples;
   Index first_token;
   Tensor y;  // [rows, features]
 };
 
-// Adds row r of dy to the column of samples[r].input. The order of the additions is fixed, so the bits repeat.
+// Adds row r of dy to the row of samples[r].input. The order of the additions is fixed, so the bits repeat.
 struct LookupBackward {
   Tensor dy;
   const Sample* samples;
@@ -199,6 +199,10 @@ struct MatMul {
   // the bias's too.
   Tensor b_sums;
   Epilogue epilogue;  // never where a is transposed. After a Copy, `out` holds nothing of use
+
+  // A backend may use these two to save a pass.
+  Tensor rounded_bias;           // optional: the bias in the type of a and b
+  bool b_sums_are_zero = false;  // so that they may be overwritten
 };
 
 struct WeightsChanged {};
@@ -230,35 +234,35 @@ struct ConvGeometry {
   constexpr auto operator<=>(const ConvGeometry&) const = default;
 };
 
-// y = x * w, with zeros around x, or one of that convolution's gradients. Tensors are dense, and the result is f32.
+// y = x * w, with zeros around x, or one of that convolution's gradients. Tensors are dense. The result is f32, but a
+// GPU also writes y and dX in 16 bits, and rounds any result to the operands' type on its way.
 struct Convolve {
   // The operand that is written. For a gradient, `y` holds dY; dX overwrites `x`, and dW is added to `w`.
   enum class Result : std::uint8_t { y, dx, dw };
 
   Result result;
   ConvGeometry window;
-  Tensor x;              // [samples x inputs, in]
-  Tensor w;              // [in x taps, out]
-  Tensor y;              // [samples x outputs, out]
-  Tensor bias;           // optional, and only for y
-  bool rounded = false;  // the operands hold 16-bit values, so that TF32 loses nothing
+  Tensor x;     // [samples x inputs, in]
+  Tensor w;     // [in x taps, out]
+  Tensor y;     // [samples x outputs, out]
+  Tensor bias;  // optional, and only for y
 };
 
 inline constexpr int kNoWinner = 255;
 
-// y = the largest of zero and the x in each window, which has fewer than kNoWinner taps.
+// y = the largest of zero and the x in each window, which has fewer than kNoWinner taps. A CPU pools only f32.
 struct ReluPool {
   ConvGeometry window;
-  Tensor x;        // f32
-  Tensor y;        // f32
+  Tensor x;
+  Tensor y;
   Tensor winners;  // u8, shaped as y: the first tap that reaches y, or kNoWinner if no x is above zero
 };
 
 struct ReluPoolBackward {
   ConvGeometry window;
-  Tensor dy;  // f32
+  Tensor dy;
   Tensor winners;
-  Tensor dx;  // f32
+  Tensor dx;
 };
 
 // ---- LayerNorm and RMSNorm. When a row's features are split, each part is summarised first.
@@ -339,13 +343,17 @@ struct Qkv {
   HeadView v;
 };
 
-// Rotary position embedding, in place. It turns the first `count` heads of each key head's columns in `x`. Elements i
-// and i + head_dim / 2 of a head form a pair.
+// Rotary position embedding: turns the heads of Q and K, and copies those of V. Elements i and i + head_dim / 2 of a
+// head form a pair.
 struct Rope {
-  HeadView x;
-  Index count;
-  Tensor angles;  // f32 [tokens, head_dim]: each pair's cosine, then each pair's sine. Row r of x uses r % tokens
+  Qkv from;
+  Qkv to;                // may be `from` itself
+  Index group;           // query heads for each key head
+  Tensor angles;         // f32 [tokens, head_dim]: each pair's cosine, then each pair's sine. Row r uses r % tokens
   bool inverse = false;  // turns the other way, which is the gradient
+
+  // For each key head: its query heads, K, and V unless that is in its place already.
+  constexpr Index heads() const { return group + (from.v.tensor.data == to.v.tensor.data ? 1 : 2); }
 };
 
 // A query that sees none of the keys gets zeros, and a log_sum_exp of minus infinity.
@@ -386,22 +394,25 @@ struct LogitSummary {
 inline constexpr Index kSummaryCols = sizeof(LogitSummary) / sizeof(float);
 
 struct SummariseLogits {
-  Tensor logits;  // f32 [samples, classes]
+  Tensor logits;  // [samples, classes]. A CPU takes only f32
   const Sample* samples;
   Index first_class;
   Tensor summaries;  // f32 [samples, kSummaryCols]
 };
 
 struct CrossEntropy {
-  Tensor logits;  // f32
+  Tensor logits;
   const Sample* samples;
   Index first_class;
   Index all_classes;
   Tensor summaries;  // f32 [parts x samples, kSummaryCols], in the order of the classes
   float smoothing;
   const StepState* state;
-  Totals* totals;   // optional
-  Tensor d_logits;  // may be the logits themselves
+  Totals* totals;           // optional
+  Tensor d_logits;          // optional, and may be the logits themselves
+  bool summarises = false;  // there is only one part, whose summaries this operation writes itself
+
+  constexpr SummariseLogits summary() const { return {logits, samples, first_class, summaries}; }
 };
 
 // ---- Optimizers, on vectors

@@ -10,12 +10,11 @@ constexpr float share_of(const Sample& sample, Index label) {
 }
 
 // For LogitSummary::at_label. The loss is linear in that, so it holds the labels' logits, each times its share.
-VIT_PORTABLE inline float logit_at_labels(const SummariseLogits& op, Index row) {
-  const Sample& sample = op.samples[row];
-  const Range held{op.first_class, op.first_class + op.logits.cols};
-  const float* logits = op.logits.row(row);
-  const float own = held.contains(sample.label) ? logits[sample.label - held.begin] : 0;
-  const float other = held.contains(sample.other_label) ? logits[sample.other_label - held.begin] : 0;
+// `logit` reads a column of the sample's row.
+template <class Read>
+VIT_PORTABLE inline float logit_at_labels(const Sample& sample, Range held, const Read& logit) {
+  const float own = held.contains(sample.label) ? logit(sample.label - held.begin) : 0;
+  const float other = held.contains(sample.other_label) ? logit(sample.other_label - held.begin) : 0;
   return sample.other_share > 0 ? (1 - sample.other_share) * own + sample.other_share * other : own;
 }
 

@@ -70,10 +70,10 @@ Work work(const LayerNormBackward& op) {
 }
 
 Work work(const Rope& op) {
-  const Tensor& x = op.x.tensor;
-  const Index turned = x.rows * op.x.key_heads() * op.count * op.angles.cols;
+  const HeadView& keys = op.from.k;
+  const Index moved = keys.tensor.rows * keys.key_heads() * op.heads() * op.angles.cols;
   return {op.inverse ? "RoPE backward" : "RoPE", 0,
-          static_cast<double>(2 * turned * size_of(x.dtype)) + bytes(op.angles)};
+          static_cast<double>(2 * moved * size_of(keys.tensor.dtype)) + bytes(op.angles)};
 }
 
 Work work(const AttentionBackward& op) {

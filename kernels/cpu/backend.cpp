@@ -32,11 +32,6 @@ void by_samples(void (*kernel)(const Operation&, Range), const Operation& op, co
   parallel_for(images.rows / positions, positions * images.cols, [&](Range samples) { kernel(op, samples); });
 }
 
-template <class Operation>
-void by_strips(void (*kernel)(const Operation&, Range), const Operation& op, const Tensor& rows) {
-  parallel_for(ceil_div(rows.cols, kLookupStrip), rows.rows * kLookupStrip, [&](Range strips) { kernel(op, strips); });
-}
-
 // Threads take whole key heads, unless those divide so badly that cutting them up is faster. That makes the work at
 // most `overhead` times as large.
 template <class Operation>
@@ -92,13 +87,12 @@ class CpuBackend final : public Backend {
   static void execute(const Copy& op) { by_rows(copy, op, op.to); }
   static void execute(const Multiply& op) { by_rows(multiply_elements, op, op.to); }
   static void execute(const ExtractPatches& op) { by_rows(extract_patches, op, op.patches); }
-  static void execute(const Lookup& op) { by_strips(lookup, op, op.y); }
-  static void execute(const LookupBackward& op) { by_strips(lookup_backward, op, op.dy); }
+  static void execute(const Lookup& op) { by_rows(lookup, op, op.y); }
   static void execute(const Gelu& op) { by_rows(gelu, op, op.x); }
   static void execute(const GeluBackward& op) { by_rows(gelu_backward, op, op.grad); }
   static void execute(const SwiGlu& op) { by_rows(swiglu, op, op.x); }
   static void execute(const SwiGluBackward& op) { by_rows(swiglu_backward, op, op.x); }
-  static void execute(const Rope& op) { by_rows(rope, op, op.x.tensor); }
+  static void execute(const Rope& op) { by_rows(rope, op, op.from.q.tensor); }
   static void execute(const RowMoments& op) { by_rows(row_moments, op, op.x); }
   static void execute(const LayerNorm& op) { by_rows(layer_norm, op, op.x); }
   static void execute(const LayerNormSums& op) { by_rows(layer_norm_sums, op, op.dy); }
@@ -113,9 +107,17 @@ class CpuBackend final : public Backend {
   static void execute(const ReluPoolBackward& op) { by_samples(relu_pool_backward, op, op.dx); }
   void execute(const WeightsChanged& /*op*/) { onednn_.forget_weights(); }
 
+  // Threads take whole cache lines of the features, so no two add to the same element.
+  static void execute(const LookupBackward& op) {
+    constexpr Index kLine = 16;
+    parallel_for(ceil_div(op.dy.cols, kLine), op.dy.rows * kLine, [&](Range lines) {
+      lookup_backward(op, Range{0, op.dy.cols}.overlap(lines.scaled(kLine)));
+    });
+  }
+
   static void execute(const CrossEntropy& op) {
+    by_rows(cross_entropy, op, op.logits);
     if (op.totals != nullptr) add_to_totals(op);
-    by_rows(cross_entropy_gradient, op, op.logits);
   }
 
   static void execute(const Zero& op) {

@@ -55,7 +55,7 @@ void summarise_logits(const SummariseLogits& op, Range rows) {
     summary.rest = static_cast<float>(sum_of_exponentials(logits, before, *best) +
                                       sum_of_exponentials(best + 1, classes.size() - before - 1, *best));
     summary.sum = sum_lanes(classes.size(), [&](auto d, Index i) HWY_ATTR { return hn::LoadU(d, logits + i); });
-    summary.at_label = logit_at_labels(op, r);
+    summary.at_label = logit_at_labels(op.samples[r], classes, [&](Index col) { return logits[col]; });
   }
 }
 
@@ -86,8 +86,11 @@ void gradient_of_row(const CrossEntropy& op, Index r) {
   }
 }
 
-void cross_entropy_gradient(const CrossEntropy& op, Range rows) {
-  for (Index r = rows.begin; r < rows.end; ++r) gradient_of_row(op, r);
+void cross_entropy(const CrossEntropy& op, Range rows) {
+  for (Index r = rows.begin; r < rows.end; ++r) {
+    if (op.summarises) HWY_NAMESPACE::summarise_logits(op.summary(), {r, r + 1});
+    if (op.d_logits.given()) gradient_of_row(op, r);
+  }
 }
 
 void add_to_totals(const CrossEntropy& op) {
@@ -109,13 +112,11 @@ HWY_AFTER_NAMESPACE();
 namespace vit::cpu {
 
 HWY_EXPORT(summarise_logits);
-HWY_EXPORT(cross_entropy_gradient);
+HWY_EXPORT(cross_entropy);
 HWY_EXPORT(add_to_totals);
 
 void summarise_logits(const SummariseLogits& op, Range rows) { HWY_DYNAMIC_DISPATCH(summarise_logits)(op, rows); }
-void cross_entropy_gradient(const CrossEntropy& op, Range rows) {
-  HWY_DYNAMIC_DISPATCH(cross_entropy_gradient)(op, rows);
-}
+void cross_entropy(const CrossEntropy& op, Range rows) { HWY_DYNAMIC_DISPATCH(cross_entropy)(op, rows); }
 void add_to_totals(const CrossEntropy& op) { HWY_DYNAMIC_DISPATCH(add_to_totals)(op); }
 
 }  // namespace vit::cpu

@@ -148,21 +148,25 @@ void swiglu_backward(const SwiGluBackward& op, Range rows) {
 
 void rope(const Rope& op, Range rows) {
   const Index half = op.angles.cols / 2;
-  const Index heads = op.x.key_heads() * op.count;
+  const Index key_heads = op.from.k.key_heads();
+  const Index heads = op.heads();
   const float direction = op.inverse ? -1 : 1;
   for (Index r = rows.begin; r < rows.end; ++r) {
-    const Row x(op.x.tensor, r);
     const float* angles = op.angles.row(r % op.angles.rows);
-    for (Index head = 0; head < heads; ++head) {
-      const Index first = head / op.count * op.x.stride + op.x.offset + head % op.count * 2 * half;
-      for_lanes(half, [&](auto d, Index i) HWY_ATTR {
-        const auto cosine = hn::LoadU(d, angles + i);
-        const auto sine = hn::LoadU(d, angles + half + i) * hn::Set(d, direction);
-        const auto low = x.load(d, first + i);
-        const auto high = x.load(d, first + half + i);
-        x.store(d, first + i, hn::MulSub(low, cosine, high * sine));
-        x.store(d, first + half + i, hn::MulAdd(high, cosine, low * sine));
-      });
+    for (Index key_head = 0; key_head < key_heads; ++key_head) {
+      for (Index head = 0; head < heads; ++head) {
+        const Row from(head_of(op, op.from, r, key_head, head), 0);
+        const Row to(head_of(op, op.to, r, key_head, head), 0);
+        const bool turns = head <= op.group;
+        for_lanes(half, [&](auto d, Index i) HWY_ATTR {
+          const auto cosine = hn::LoadU(d, angles + i);
+          const auto sine = hn::LoadU(d, angles + half + i) * hn::Set(d, direction);
+          const auto low = from.load(d, i);
+          const auto high = from.load(d, half + i);
+          to.store(d, i, turns ? hn::MulSub(low, cosine, high * sine) : low);
+          to.store(d, half + i, turns ? hn::MulAdd(high, cosine, low * sine) : high);
+        });
+      }
     }
   }
 }

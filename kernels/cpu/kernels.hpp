@@ -18,10 +18,8 @@ void rope(const Rope& op, Range rows);
 void column_sum(const Tensor& x, Range rows, float* sums);
 void extract_patches(const ExtractPatches& op, Range rows);
 
-// A thread takes strips of this many features, so no two threads add to the same element of the gradient.
-inline constexpr Index kLookupStrip = 16;
-void lookup(const Lookup& op, Range strips);
-void lookup_backward(const LookupBackward& op, Range strips);
+void lookup(const Lookup& op, Range rows);
+void lookup_backward(const LookupBackward& op, Range features);
 
 void row_moments(const RowMoments& op, Range rows);
 void layer_norm(const LayerNorm& op, Range rows);
@@ -35,7 +33,7 @@ void attention_backward(const AttentionBackward& op, Index parts, Range tasks);
 void merge_attention(const MergeAttention& op, Range rows);
 
 void summarise_logits(const SummariseLogits& op, Range rows);
-void cross_entropy_gradient(const CrossEntropy& op, Range rows);
+void cross_entropy(const CrossEntropy& op, Range rows);
 void add_to_totals(const CrossEntropy& op);  // row by row, on one thread
 
 double sum_squares(const Tensor& vector, Range elements);

@@ -7,11 +7,11 @@ if(NOT VIT_HAS_CUDA)
   return()
 endif()
 
-add_library(vit_cuda_host OBJECT backend.cpp batched_attention.cpp convolutions.cpp cublas_lt.cpp fused_attention.cpp
-            launcher.cpp matmuls.cpp queue.cpp runtime.cpp)
+add_library(vit_cuda_host OBJECT autotuner.cpp backend.cpp batched_attention.cpp convolutions.cpp cublas_lt.cpp
+            cudnn_attention.cpp fused_attention.cpp launcher.cpp matmuls.cpp queue.cpp runtime.cpp)
 target_link_libraries(vit_cuda_host PRIVATE vit_cuda_headers fmt::fmt)
 # The frontend is a huge header with no hot code. -O1 drops its unused functions, whose calls would not link.
-set_source_files_properties(fused_attention.cpp PROPERTIES COMPILE_OPTIONS "-O1;-fno-inline;-fno-sanitize=all")
+set_source_files_properties(cudnn_attention.cpp PROPERTIES COMPILE_OPTIONS "-O1;-fno-inline;-fno-sanitize=all")
 target_sources(vit_kernels PRIVATE $<TARGET_OBJECTS:vit_cuda_host>)
 target_link_libraries(vit_kernels PRIVATE fmt::fmt)
 

@@ -1,4 +1,5 @@
-// Our part of attention on batched matmuls: the softmax between them, and the copies that stack their operands.
+// Our part of attention: the masks of dropout and the merging of tiles, and for batched matmuls the softmax between
+// them and the copies that stack their operands.
 #include "kernels/causal_mask.hpp"
 #include "kernels/cuda/octets.cuh"
 
@@ -17,6 +18,28 @@ __global__ void stack_heads(const StackHeads op) {
   } else {
     store8<To>(op.stack, row, col, load8<From>(head, token, col));
   }
+}
+
+// What dropout multiplies a query's weights of eight keys by. A task is one query head of one sample.
+__device__ Octet kept_weights(const AttentionShape& shape, const Dropout& dropout, unsigned task, Index query,
+                              Index key) {
+  const auto heads = static_cast<unsigned>(shape.query_heads());
+  const Index first = (shape.samples.begin + task / heads) * shape.all_heads + shape.heads.begin;  // a key head
+  const Index head = first * shape.group + task % heads;
+  const Index row = head * shape.all_tokens + shape.queries.begin + query;
+  return dropout_factors(dropout, row * shape.all_tokens + shape.keys.begin + key);
+}
+
+template <class T>
+__global__ void dropout_mask(const DropoutMask op) {
+  const auto [row, key] = own_pack<8>(op.mask);
+  if (row >= op.mask.rows) return;
+  const auto queries = static_cast<unsigned>(op.shape.queries.size());
+  const unsigned query = static_cast<unsigned>(row) % queries;
+  Octet factors{};
+  if (key < visible_keys(op.shape, query))
+    factors = kept_weights(op.shape, op.dropout, static_cast<unsigned>(row) / queries, query, key);
+  store8<T>(op.mask, row, key, each<8>([&factors](int i) { return factors[i] > 0 ? 1.0F : 0.0F; }));
 }
 
 // A warp takes the scores of one query of one query head.
@@ -45,12 +68,7 @@ class ScoreRow {
 
   __device__ Octet kept(Index key) const {
     if (!op_.dropout.active()) return each<8>([](int /*i*/) { return 1.0F; });
-    const AttentionShape& shape = op_.shape;
-    const auto heads = static_cast<unsigned>(shape.query_heads());
-    const Index first = (shape.samples.begin + task / heads) * shape.all_heads + shape.heads.begin;  // a key head
-    const Index head = first * shape.group + task % heads;
-    const Index row = head * shape.all_tokens + shape.queries.begin + query;
-    return dropout_factors(op_.dropout, row * shape.all_tokens + shape.keys.begin + key);
+    return kept_weights(op_.shape, op_.dropout, task, query, key);
   }
 
   unsigned task;
@@ -146,6 +164,10 @@ void launch(cudaStream_t stream, const StackHeads& op) {
   const auto [from, to] = op.unstack ? std::pair{op.stack.dtype, head.dtype} : std::pair{head.dtype, op.stack.dtype};
   specialise(regular, from, to,
              [&](auto in, auto out) { by_packs<8>(stack_heads<decltype(in), decltype(out)>, stream, op.stack, op); });
+}
+
+void launch(cudaStream_t stream, const DropoutMask& op) {
+  with_type(op.mask.dtype, [&](auto type) { by_packs<8>(dropout_mask<decltype(type)>, stream, op.mask, op); });
 }
 
 void launch(cudaStream_t stream, const Softmax& op) {

@@ -11,6 +11,7 @@
 #include <optional>
 #include <utility>
 
+#include "kernels/cuda/autotuner.hpp"
 #include "kernels/cuda/batched_attention.hpp"
 #include "kernels/cuda/convolutions.hpp"
 #include "kernels/cuda/fused_attention.hpp"
@@ -32,9 +33,10 @@ class GpuBackend final : public CudaBackend {
       : options_(options),
         properties_(properties()),
         launcher_(queue_.stream(), options.most_workspace),
-        matmuls_(launcher_, options.tf32, properties_.major),
+        matmuls_(launcher_, options, properties_.major),
+        autotuner_(queue_, launcher_, matmuls_, properties_.major),
         no_cudnn_(why_no_cudnn(options)),
-        fused_(no_cudnn_ ? FusedAttention{} : make_fused_attention(launcher_)),
+        fused_(launcher_, options),
         convolutions_(no_cudnn_ ? Convolutions{} : make_convolutions(launcher_, options.tf32)) {}
 
   std::string description() const override {
@@ -56,7 +58,6 @@ class GpuBackend final : public CudaBackend {
   Index room_for_data() const override { return std::min(free_bytes() / 4 / options_.sharers, Index{4} << 30U); }
 
   void run(const Op& op) override {
-    if (playing_) return;
     if (!options_.profile) return issue(op);
     nvtxRangePushA(work_of(op).name);
     issue(op);
@@ -69,16 +70,21 @@ class GpuBackend final : public CudaBackend {
     if (!options_.graphs) return Backend::captured_graph();
     return [this, graph = std::make_shared<Graph>(), warm = false](const std::function<void()>& work) mutable {
       if (!std::exchange(warm, true)) return work();
-      if (*graph) return play(*graph, work);
-      *graph = queue_.capture(work);
+      if (!*graph) *graph = queue_.capture(work);
       queue_.play(*graph);
     };
   }
 
-  int fork(const std::function<void(cudaStream_t)>& enqueue) override { return playing_ ? -1 : queue_.fork(enqueue); }
+  void autotune(const std::function<void()>& step) override {
+    options_.autotunes ? autotuner_.tune(step, options_.all_gather) : step();
+  }
+
+  bool convolves(DType operands) const override { return operands != DType::bf16 || properties_.major >= 8; }
+
+  int fork(const std::function<void(cudaStream_t)>& enqueue) override { return queue_.fork(enqueue); }
 
   void join(int ticket) override {
-    if (!playing_) queue_.join(ticket);
+    queue_.join(ticket);
     if (options_.profile) queue_.finish();
   }
 
@@ -89,14 +95,6 @@ class GpuBackend final : public CudaBackend {
   double pass_bytes() const override { return launcher_.pass_bytes(); }
 
  private:
-  // While the GPU runs the graph, the host goes through the work for what it counts, and issues nothing.
-  void play(const Graph& graph, const std::function<void()>& work) {
-    queue_.play(graph);
-    playing_ = true;
-    work();
-    playing_ = false;
-  }
-
   void issue(const Op& op) {
     std::visit([this](const auto& chosen) { this->execute(chosen); }, op);
   }
@@ -104,7 +102,7 @@ class GpuBackend final : public CudaBackend {
   void execute(const auto& op) { launcher_.pass(op); }
   void execute(const Upload& op) { queue_.upload(op.from, op.to.data, op.to.bytes()); }
   void execute(const Download& op) { queue_.download(op.from.data, op.to, op.from.bytes()); }
-  void execute(const MatMul& op) { matmuls_.run(op); }
+  void execute(const MatMul& op) { autotuner_.run(op); }
   void execute(const Attention& op) { attend(op, op.shape, "attention"); }
   void execute(const AttentionBackward& op) { attend(op, op.forward.shape, "attention's backward"); }
   static void execute(const WeightsChanged& /*op*/) {}
@@ -122,10 +120,11 @@ class GpuBackend final : public CudaBackend {
     if (shape.samples.empty() || shape.heads.empty() || shape.queries.empty() || shape.keys.empty()) return;
     const AttentionHeads heads(op);
     const DType dtype = heads.q.first.dtype;
-    const std::optional<Refusal> refusal = dtype == DType::f32     ? Refusal{"cuDNN has none in fp32"}
+    const char* reason = why_no_fused_attention(shape, dtype);
+    const std::optional<Refusal> refusal = reason != nullptr       ? Refusal{reason}
                                            : properties_.major < 8 ? Refusal{"cuDNN has none before sm_80"}
                                            : no_cudnn_             ? no_cudnn_
-                                                                   : fused_(heads);
+                                                                   : fused_.run(heads);
     if (!refusal) return launcher_.note({work, "cuDNN"});
     launcher_.note({work, "batched matmuls", refusal->reason, refusal->slow});
     run_batched_attention(launcher_, matmuls_, heads,
@@ -137,10 +136,10 @@ class GpuBackend final : public CudaBackend {
   Queue queue_;
   Launcher launcher_;
   Matmuls matmuls_;
+  Autotuner autotuner_;
   std::optional<Refusal> no_cudnn_;
   FusedAttention fused_;
   Convolutions convolutions_;
-  bool playing_ = false;
 };
 
 }  // namespace

@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "kernels/backend.hpp"
+#include "kernels/cuda/rules.hpp"
 
 struct CUstream_st;  // NOLINT(readability-identifier-naming): what cudaStream_t points to
 
@@ -28,12 +29,19 @@ struct Gpu {
 Gpu select_gpu(int place);
 
 struct CudaOptions {
+  // All ranks call it together, and each gets all their texts, joined in the order of the ranks.
+  using AllGather = std::function<std::string(const std::string& own)>;
+
   bool tf32 = false;
   bool graphs = true;
   bool cudnn = true;
+  bool deterministic = false;  // attention's backward then uses no atomics
+  bool autotunes = false;
+  AllGather all_gather;  // for autotuning, unless this rank is alone
   bool profile = false;  // marks operations for NVTX, and waits for each, so that the host can time them
   int sharers = 1;       // processes on the GPU
-  Index most_workspace = Index{1} << 30U;  // bytes, for attention and convolutions
+  Index most_workspace = Index{1} << 30U;  // bytes, for attention, convolutions and padded matmuls
+  Index large_matmul = cuda::kLargeMatmul;
 };
 
 // How a kind of work reaches the GPU.

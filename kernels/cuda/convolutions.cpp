@@ -47,7 +47,11 @@ std::vector<int> dims_of(const ConvGeometry& window, const ConvGeometry::Sizes& 
   return {leading.begin(), leading.end()};
 }
 
-Images describe_images(const std::vector<int>& dims) {
+cudnnDataType_t type_of(DType dtype) {
+  return dtype == DType::f32 ? CUDNN_DATA_FLOAT : dtype == DType::f16 ? CUDNN_DATA_HALF : CUDNN_DATA_BFLOAT16;
+}
+
+Images describe_images(DType dtype, const std::vector<int>& dims) {
   std::vector<int> strides(dims.size(), 1);
   strides[0] = dims[1];
   for (std::size_t dim = dims.size() - 1; dim >= 2; --dim) {
@@ -58,21 +62,20 @@ Images describe_images(const std::vector<int>& dims) {
   described(cudnnCreateTensorDescriptor(&images));
   Images owner(images);
   described(
-      cudnnSetTensorNdDescriptor(images, CUDNN_DATA_FLOAT, static_cast<int>(dims.size()), dims.data(), strides.data()));
+      cudnnSetTensorNdDescriptor(images, type_of(dtype), static_cast<int>(dims.size()), dims.data(), strides.data()));
   return owner;
 }
 
-Filter describe_filter(const std::vector<int>& dims) {
+Filter describe_filter(DType dtype, const std::vector<int>& dims) {
   cudnnFilterDescriptor_t filter = nullptr;
   described(cudnnCreateFilterDescriptor(&filter));
   Filter owner(filter);
-  described(cudnnSetFilterNdDescriptor(filter, CUDNN_DATA_FLOAT, CUDNN_TENSOR_NHWC, static_cast<int>(dims.size()),
+  described(cudnnSetFilterNdDescriptor(filter, type_of(dtype), CUDNN_TENSOR_NHWC, static_cast<int>(dims.size()),
                                        dims.data()));
   return owner;
 }
 
-// cuDNN's default arithmetic allows TF32.
-Slide describe_slide(const ConvGeometry& window, bool tf32) {
+Slide describe_slide(const ConvGeometry& window, cudnnMathType_t math) {
   const std::vector<int> padding = dims_of(window, window.padding);
   cudnnConvolutionDescriptor_t slide = nullptr;
   described(cudnnCreateConvolutionDescriptor(&slide));
@@ -80,7 +83,7 @@ Slide describe_slide(const ConvGeometry& window, bool tf32) {
   described(cudnnSetConvolutionNdDescriptor(slide, static_cast<int>(padding.size()), padding.data(),
                                             dims_of(window, window.stride).data(), dims_of(window, {1, 1, 1}).data(),
                                             CUDNN_CROSS_CORRELATION, CUDNN_DATA_FLOAT));
-  described(cudnnSetConvolutionMathType(slide, tf32 ? CUDNN_DEFAULT_MATH : CUDNN_FMA_MATH));
+  described(cudnnSetConvolutionMathType(slide, math));
   return owner;
 }
 
@@ -90,6 +93,7 @@ struct Plan {
   Images y;
   Slide slide;
   Tensor filter;  // the weight or its gradient as cuDNN has it: [out x taps, in]
+  Tensor images;  // y or dX in the operands' type, which is all that cuDNN writes, if the result has another
   void* workspace = nullptr;
   std::size_t workspace_bytes = 0;
 };
@@ -101,43 +105,53 @@ class Engine {
   std::optional<Refusal> run(const Convolve& op) {
     if (!applies(op)) return Refusal{"a tensor is unaligned or has 2^31 elements", true};
     const auto [found, is_new] =
-        plans_.try_emplace({op.result, op.window, op.x.rows, op.x.cols, op.y.cols, op.rounded});
+        plans_.try_emplace({op.result, op.window, op.x.rows, op.x.cols, op.y.cols, op.x.dtype, op.w.dtype, op.y.dtype});
     std::optional<Plan>& plan = found->second;
     if (is_new) plan = make_plan(op);
     if (!plan) return Refusal{"cuDNN has no kernel for it whose workspace fits", true};
 
+    Convolve staged = op;
+    Tensor& written = op.result == Result::y ? staged.y : staged.x;
+    const Tensor result = plan->images.given() ? std::exchange(written, plan->images) : written;
     if (op.result != Result::dw) launch(launcher_.stream(), SwapChannels{op.w, plan->filter});
-    if (!accepted(convolve(op, *plan))) {
+    if (!accepted(convolve(staged, *plan))) {
       plan.reset();
       return run(op);
     }
     if (op.result == Result::dw) launch(launcher_.stream(), SwapChannels{plan->filter, op.w, true});
-    if (op.bias.given())
-      launch(launcher_.stream(), Copy{.from = op.bias.repeated(op.y.rows), .to = op.y, .plus = op.y});
+    if (op.bias.given()) {
+      launch(launcher_.stream(), Copy{.from = op.bias.repeated(result.rows), .to = result, .plus = written});
+    } else if (plan->images.given()) {
+      launch(launcher_.stream(), Copy{.from = written, .to = result});
+    }
     return std::nullopt;
   }
 
  private:
+  // For f32, cuDNN's default arithmetic allows TF32.
   std::optional<Plan> make_plan(const Convolve& op) {
     if (!handle_) handle_ = start_cudnn(launcher_.stream());
     const ConvGeometry& window = op.window;
+    const DType dtype = op.result == Result::dw ? op.x.dtype : op.w.dtype;
     const Index samples = op.x.rows / window.inputs();
     const ConvGeometry::Sizes output{window.output(0), window.output(1), window.output(2)};
-    Plan plan{describe_images(dims_of(window, window.input, {samples, op.x.cols})),
-              describe_filter(dims_of(window, window.kernel, {op.y.cols, op.x.cols})),
-              describe_images(dims_of(window, output, {samples, op.y.cols})),
-              describe_slide(window, tf32_ || op.rounded)};
+    Plan plan{describe_images(dtype, dims_of(window, window.input, {samples, op.x.cols})),
+              describe_filter(dtype, dims_of(window, window.kernel, {op.y.cols, op.x.cols})),
+              describe_images(dtype, dims_of(window, output, {samples, op.y.cols})),
+              describe_slide(window, dtype != DType::f32 ? CUDNN_TENSOR_OP_MATH
+                                     : tf32_             ? CUDNN_DEFAULT_MATH
+                                                         : CUDNN_FMA_MATH)};
     if (!accepted(size_workspace(op.result, plan))) return std::nullopt;
     if (std::cmp_greater(plan.workspace_bytes, launcher_.workspace().limit())) return std::nullopt;
-    const Index filter_bytes = round_up(op.w.bytes(), kAlignment);
-    std::byte* memory = launcher_.workspace().take(filter_bytes + static_cast<Index>(plan.workspace_bytes));
-    plan.filter = {memory, DType::f32, op.y.cols * window.taps(), op.x.cols};
-    plan.workspace = memory + filter_bytes;
+    plan.filter = {nullptr, dtype, op.y.cols * window.taps(), op.x.cols};
+    if (const Tensor& result = op.result == Result::y ? op.y : op.x; result.dtype != dtype)
+      plan.images = {nullptr, dtype, result.rows, result.cols};
+    plan.workspace = launcher_.workspace().take({&plan.filter, &plan.images}, static_cast<Index>(plan.workspace_bytes));
     return plan;
   }
 
   cudnnStatus_t size_workspace(Result result, Plan& plan) const {
-    auto& [x, w, y, slide, filter, workspace, bytes] = plan;
+    auto& [x, w, y, slide, filter, images, workspace, bytes] = plan;
     cudnnHandle_t handle = handle_.get();
     if (result == Result::y)
       return cudnnGetConvolutionForwardWorkspaceSize(handle, x.get(), w.get(), slide.get(), y.get(), kForY, &bytes);
@@ -150,7 +164,7 @@ class Engine {
   }
 
   cudnnStatus_t convolve(const Convolve& op, const Plan& plan) const {
-    const auto& [x, w, y, slide, filter, workspace, bytes] = plan;
+    const auto& [x, w, y, slide, filter, images, workspace, bytes] = plan;
     const float alpha = 1;
     const float beta = 0;
     if (op.result == Result::y) {
@@ -168,7 +182,7 @@ class Engine {
   Launcher& launcher_;
   bool tf32_;
   CudnnHandle handle_;  // from the first convolution on
-  std::map<std::tuple<Result, ConvGeometry, Index, Index, Index, bool>, std::optional<Plan>> plans_;
+  std::map<std::tuple<Result, ConvGeometry, Index, Index, Index, DType, DType, DType>, std::optional<Plan>> plans_;
 };
 
 }  // namespace

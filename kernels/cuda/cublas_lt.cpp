@@ -9,7 +9,7 @@ namespace vit::cuda {
 namespace {
 
 constexpr std::size_t kWorkspaceBytes = std::size_t{32} << 20U;  // what NVIDIA advises for Hopper
-constexpr int kCandidates = 4;
+constexpr int kCandidates = 8;
 
 void check(cublasStatus_t status) {
   if (status != CUBLAS_STATUS_SUCCESS)
@@ -27,12 +27,6 @@ bool accepted(cublasStatus_t status) {
 }
 
 Index leading(const Tensor& tensor) { return std::max(tensor.stride, tensor.cols); }
-
-// Of every row, in bytes.
-std::uint32_t alignment(const Tensor& tensor) {
-  const auto pitch = static_cast<std::uintptr_t>(leading(tensor) * size_of(tensor.dtype));
-  return 1U << std::countr_zero(reinterpret_cast<std::uintptr_t>(tensor.data) | pitch | std::uintptr_t{kAlignment});
-}
 
 template <class T>
 void set(cublasLtMatmulDesc_t description, cublasLtMatmulDescAttributes_t attribute, const T& value) {
@@ -55,6 +49,11 @@ std::vector<Index> key_of(const LtCall& call) {
 
 }  // namespace
 
+std::uint32_t alignment(const Tensor& tensor) {
+  const auto pitch = static_cast<std::uintptr_t>(leading(tensor) * size_of(tensor.dtype));
+  return 1U << std::countr_zero(reinterpret_cast<std::uintptr_t>(tensor.data) | pitch | std::uintptr_t{kAlignment});
+}
+
 CublasLt::CublasLt(cudaStream_t stream, bool tf32)
     : stream_(stream), tf32_(tf32), workspace_(allocate(kWorkspaceBytes)) {
   cublasLtHandle_t handle = nullptr;
@@ -62,21 +61,22 @@ CublasLt::CublasLt(cudaStream_t stream, bool tf32)
   handle_.reset(handle);
 }
 
-bool CublasLt::run(const LtCall& call) {
+int CublasLt::run(const LtCall& call, int offer) {
   const auto [found, is_new] = plans_.try_emplace(key_of(call));
   if (is_new) found->second = make_plan(call);
   auto& [description, a, b, out, algorithms] = found->second;
   set_pointers(description.get(), call);
   const float alpha = 1;
   const float beta = call.accumulate ? 1 : 0;
-  for (; !algorithms.empty(); algorithms.erase(algorithms.begin())) {
+  const auto count = static_cast<int>(algorithms.size());
+  for (int i = offer; i < offer + count; ++i) {
     if (accepted(cublasLtMatmul(handle_.get(), description.get(), &alpha, call.b.data, b.get(), call.a.data, a.get(),
-                                &beta, call.out.data, out.get(), call.out.data, out.get(), algorithms.data(),
+                                &beta, call.out.data, out.get(), call.out.data, out.get(), &algorithms[i % count],
                                 workspace_.get(), kWorkspaceBytes, stream_))) {
-      return true;
+      return count;
     }
   }
-  return false;
+  return 0;
 }
 
 CublasLt::Layout CublasLt::layout_of(const Tensor& stack, Index count) {

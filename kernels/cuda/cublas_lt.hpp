@@ -23,13 +23,17 @@ struct LtCall {
   Tensor aux;   // GELU's input
 };
 
-// The algorithm for each shape is chosen once, by the heuristic and never by timing, so that a run repeats.
+// Of every row, in bytes, as far as it matters to cuBLASLt.
+std::uint32_t alignment(const Tensor& tensor);
+
+// The heuristic is asked once for each shape, and offers several algorithms.
 class CublasLt {
  public:
   CublasLt(cudaStream_t stream, bool tf32);
 
-  // Returns false, with nothing written, if cuBLASLt has no algorithm, or refuses all that it offered.
-  bool run(const LtCall& call);
+  // Runs that offer, or the next that cuBLASLt accepts, and returns how many there are. That is 0, with nothing
+  // written, if it has no algorithm or refuses all of them.
+  int run(const LtCall& call, int offer = 0);
 
  private:
   using Layout = Owned<cublasLtMatrixLayout_t, cublasLtMatrixLayoutDestroy>;

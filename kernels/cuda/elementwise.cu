@@ -89,31 +89,32 @@ __global__ void multiply(const Multiply op) {
 
 struct RopePairs {
   Rope op;
-  Tensor pairs;    // only a shape: a row for each head that is turned, and a column for each of its pairs
-  unsigned heads;  // in a row of x
+  Tensor pairs;    // only a shape: a row for each head, and a column for each of its pairs
+  unsigned heads;  // in a row of the operands
 };
 
+template <class T>
 __global__ void rope(const RopePairs all) {
   const Rope& op = all.op;
-  const Spot spot = own_quad(all.pairs);
+  const Spot spot = own_pack<8>(all.pairs);
   if (spot.row >= all.pairs.rows) return;
   const unsigned row = static_cast<unsigned>(spot.row) / all.heads;
-  const unsigned head = static_cast<unsigned>(spot.row) % all.heads;
-  const auto count = static_cast<unsigned>(op.count);
-  const Index half = all.pairs.cols;
-  const auto half_at = [&](const Tensor& tensor, Index r, Index col) {
-    return Tensor{tensor.row<std::byte>(r) + col * size_of(tensor.dtype), tensor.dtype, 1, half};
+  const auto in_group = static_cast<unsigned>(op.heads());
+  const unsigned key_head = static_cast<unsigned>(spot.row) % all.heads / in_group;
+  const unsigned head = static_cast<unsigned>(spot.row) % in_group;
+  const auto halves = [half = all.pairs.cols](const Tensor& vector) {
+    return Tensor{vector.data, vector.dtype, 2, half};
   };
-  const unsigned token = row % static_cast<unsigned>(op.angles.rows);
-  const Quad cosine = load(half_at(op.angles, token, 0), 0, spot.col);
-  const Quad sine = load(half_at(op.angles, token, half), 0, spot.col) * (op.inverse ? -1.0F : 1.0F);
-  const Index first = head / count * op.x.stride + op.x.offset + head % count * op.angles.cols;
-  const Tensor lows = half_at(op.x.tensor, row, first);
-  const Tensor highs = half_at(op.x.tensor, row, first + half);
-  const Quad low = load(lows, 0, spot.col);
-  const Quad high = load(highs, 0, spot.col);
-  store(lows, 0, spot.col, each([&](int i) { return low[i] * cosine[i] - high[i] * sine[i]; }));
-  store(highs, 0, spot.col, high * cosine + low * sine);
+  const Tensor from = halves(head_of(op, op.from, row, key_head, head));
+  const Tensor to = halves(head_of(op, op.to, row, key_head, head));
+  const Tensor angles = halves({op.angles.row<std::byte>(row % static_cast<unsigned>(op.angles.rows)), DType::f32});
+  const Octet cosine = load8<Wide<T>>(angles, 0, spot.col);
+  const Octet sine = load8<Wide<T>>(angles, 1, spot.col) * (op.inverse ? -1.0F : 1.0F);
+  const Octet low = load8<T>(from, 0, spot.col);
+  const Octet high = load8<T>(from, 1, spot.col);
+  const bool turns = head <= op.group;
+  store8<T>(to, 0, spot.col, turns ? each<8>([&](int i) { return low[i] * cosine[i] - high[i] * sine[i]; }) : low);
+  store8<T>(to, 1, spot.col, turns ? high * cosine + low * sine : high);
 }
 
 __global__ void extract_patches(const ExtractPatches op) {
@@ -183,9 +184,15 @@ void launch(cudaStream_t stream, const SwiGluBackward& op) {
 }
 
 void launch(cudaStream_t stream, const Rope& op) {
-  const Index heads = op.x.key_heads() * op.count;
-  const Tensor pairs{nullptr, DType::f32, op.x.tensor.rows * heads, op.angles.cols / 2};
-  by_quads(rope, stream, pairs, {op, pairs, static_cast<unsigned>(heads)});
+  const Index heads = op.from.k.key_heads() * op.heads();
+  const DType dtype = op.from.q.tensor.dtype;
+  const Tensor pairs{nullptr, dtype, op.from.q.tensor.rows * heads, op.angles.cols / 2};
+  bool regular = pairs.cols % 8 == 0 && are_regular(DType::f32, op.angles);
+  for (const HeadView& view : {op.from.q, op.from.k, op.from.v, op.to.q, op.to.k, op.to.v})
+    regular = regular && are_regular(dtype, view.tensor) && view.offset % 8 == 0 && view.stride % 8 == 0;
+  specialise(regular, dtype, [&](auto type) {
+    by_packs<8>(rope<decltype(type)>, stream, pairs, {op, pairs, static_cast<unsigned>(heads)});
+  });
 }
 
 void launch(cudaStream_t stream, const ExtractPatches& op) { by_quads(extract_patches, stream, op.patches, op); }

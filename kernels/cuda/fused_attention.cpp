@@ -1,68 +1,22 @@
 #include "kernels/cuda/fused_attention.hpp"
 
-#ifdef VIT_CUDNN
-
-#include <cudnn_frontend.h>
-
-#include <map>
-
 #include "kernels/causal_mask.hpp"
-#include "kernels/cuda/cudnn.hpp"
 
 namespace vit::cuda {
 namespace {
 
-namespace fe = cudnn_frontend;
+constexpr Index kBlock = 128;  // cuDNN's kernels work on this many queries or keys at most
 
-// Up to this version, backward pads the keys by a copy from host memory that a CUDA graph could not replay.
-constexpr std::size_t kLastThatPads = 91500;
-
-// Operands go by their place in this list, which ends after `out` in forward.
-enum Operand : std::uint8_t { log_sum_exp = 1, q, k, v, out, d_out, d_q, d_k, d_v };
-
-std::map<Operand, Heads> operands_of(const AttentionHeads& op) {
-  std::map<Operand, Heads> all{{q, op.q}, {k, op.k}, {v, op.v}, {out, op.out}};
-  if (op.is_backward()) all.insert({{d_out, op.d_out}, {d_q, op.d_q}, {d_k, op.d_k}, {d_v, op.d_v}});
-  return all;
-}
-
-bool is_aligned(const Tensor& tensor) { return reinterpret_cast<std::uintptr_t>(tensor.data) % 16 == 0; }
-
-// The cases that cuDNN is not asked to take. Its own dropout would make the masks depend on the layout.
-std::optional<Refusal> why_not(const AttentionHeads& op) {
+// Backward keeps each query head's gradients in f32 until it has added them up.
+Index bytes_for_rows(const AttentionHeads& op) {
   const AttentionShape& shape = op.shape;
-  if (op.dropout.active()) return Refusal{"it has dropout"};
-  if (shape.head_dim % 8 != 0 || shape.head_dim > 128) return Refusal{"a head's size is not a multiple of 8 up to 128"};
-  if (shape.queries.size() < 2 || shape.keys.size() < 2) return Refusal{"it has one query or one key"};
-  if (is_masked(shape) && shape.queries != shape.keys) return Refusal{"its causal mask is not on the diagonal"};
-  bool regular = op.log_sum_exp.dense();
-  for (const auto& [name, heads] : operands_of(op))
-    regular = regular && heads.first.dtype == op.q.first.dtype && heads.first.stride % 8 == 0 &&
-              heads.head_stride % 8 == 0 && is_aligned(heads.first);
-  if (!regular) return Refusal{"its operands are unaligned or differ in type"};
-  if (op.is_backward() && cudnnGetVersion() <= kLastThatPads)
-    return Refusal{"cuDNN's backward cannot be recorded in a graph up to version 9.15.0", true};
-  return std::nullopt;
+  const Index rows =
+      round_up(shape.queries.size(), kBlock) + (shape.group > 1 ? round_up(shape.keys.size(), kBlock) : 0);
+  return op.is_backward() ? shape.group * rows * (4 * shape.head_dim + 16) : 0;
 }
 
-// cuDNN wants one stride from query head to query head. Where something else, such as K and V, lies between the
-// groups, each sample is a call of its own, in which the key heads serve as cuDNN's batch.
-bool batches_key_heads(const AttentionHeads& op) {
-  const auto has_gaps = [](const Heads& heads) {
-    return heads.group > 1 && heads.count > 1 && heads.head_stride != heads.group * heads.first.cols;
-  };
-  return has_gaps(op.q) || has_gaps(op.d_q);
-}
-
-// The repeatable backward stores the scores' gradient in 16 bits, in whole tiles, beside a few f32 rows.
-Index workspace_of_a_task(const AttentionHeads& op) {
-  return op.shape.group * round_up(op.shape.queries.size(), 128) *
-         (2 * round_up(op.shape.keys.size(), 128) + 4 * op.shape.head_dim + 16);
-}
-
-// Cuts the tasks into runs of at most `most`, of whole samples if one fits. A plan takes about a second to build, and
-// these have two sizes at most.
-std::vector<Range> cut(const AttentionHeads& op, Index most) {
+// Runs of at most `most` tasks, of whole samples if one fits. They have two sizes at most, and so two plans.
+std::vector<Range> runs_of_tasks(const AttentionHeads& op, Index most) {
   const Index heads = op.shape.heads.size();
   const Index step = most >= heads ? most / heads * heads : most;
   const Index span = most >= heads ? op.tasks() : heads;
@@ -74,152 +28,123 @@ std::vector<Range> cut(const AttentionHeads& op, Index most) {
   return runs;
 }
 
-std::shared_ptr<fe::graph::Graph> describe(const AttentionHeads& op) {
-  using fe::graph::Tensor_attributes;
-  const AttentionShape& shape = op.shape;
-  auto graph = std::make_shared<fe::graph::Graph>();
-  graph->set_io_data_type(op.q.first.dtype == DType::f16 ? fe::DataType_t::HALF : fe::DataType_t::BFLOAT16)
-      .set_intermediate_data_type(fe::DataType_t::FLOAT)
-      .set_compute_data_type(fe::DataType_t::FLOAT);
-
-  const auto operands = operands_of(op);
-  const bool by_key_head = batches_key_heads(op);
-  const Index batch = by_key_head ? shape.heads.size() : shape.samples.size();
-  const Index key_heads = by_key_head ? 1 : shape.heads.size();
-  const auto lay_out = [&](Tensor_attributes& tensor, Operand name) -> Tensor_attributes& {
-    const Index queries = shape.queries.size();
-    tensor.set_uid(name);
-    if (name == log_sum_exp) {
-      return tensor.set_data_type(fe::DataType_t::FLOAT)
-          .set_dim({batch, key_heads * shape.group, queries, 1})
-          .set_stride({key_heads * shape.group * queries, queries, 1, 1});
-    }
-    const Heads& heads = operands.at(name);
-    return tensor.set_dim({batch, key_heads * heads.group, heads.first.rows, shape.head_dim})
-        .set_stride({by_key_head ? heads.head_stride : heads.sample_stride(),
-                     heads.group > 1 ? shape.head_dim : heads.head_stride, heads.first.stride, 1});
-  };
-  const auto input = [&](Operand name) {
-    Tensor_attributes tensor;
-    return graph->tensor(lay_out(tensor, name));
-  };
-  const auto outputs = [&](const auto& tensors, const std::vector<Operand>& names) {
-    for (std::size_t i = 0; i < names.size(); ++i) lay_out(*tensors[i], names[i]).set_output(true);
-  };
-
-  const float scale = 1 / std::sqrt(static_cast<float>(shape.head_dim));
-  if (op.is_backward()) {
-    const auto options = fe::graph::SDPA_backward_attributes()
-                             .set_attn_scale(scale)
-                             .set_causal_mask(is_masked(shape))
-                             .set_deterministic_algorithm(true);
-    outputs(graph->sdpa_backward(input(q), input(k), input(v), input(out), input(d_out), input(log_sum_exp), options),
-            {d_q, d_k, d_v});
-  } else {
-    const auto options =
-        fe::graph::SDPA_attributes().set_attn_scale(scale).set_causal_mask(is_masked(shape)).set_generate_stats(true);
-    outputs(graph->sdpa(input(q), input(k), input(v), options), {out, log_sum_exp});
-  }
-  return graph;
+// cuDNN takes no lone token, so the last piece may have one more than the others.
+std::vector<Range> pieces_of(Range tokens, Index side) {
+  std::vector<Range> pieces;
+  for (Index first = 0; first + 1 < tokens.size(); first += side) pieces.push_back({first, first + side});
+  pieces.back().end = tokens.size();
+  return pieces;
 }
 
-class Engine {
+// The tiles of one task. cuDNN writes each one's terms in 16 bits, and they are merged or added up in f32.
+class Tiles {
  public:
-  explicit Engine(Launcher& launcher) : launcher_(launcher) {}
-
-  // Only backward needs a large workspace. Where cuDNN wants more than we expected, its runs of tasks are halved.
-  std::optional<Refusal> run(const AttentionHeads& op) {
-    if (auto refusal = why_not(op)) return refusal;
-    const Index limit = launcher_.workspace().limit();
-    const Index at_once = batches_key_heads(op) ? op.shape.heads.size() : op.tasks();
-    const Index expected = op.is_backward() ? std::min(at_once, limit / workspace_of_a_task(op)) : at_once;
-    for (Index most = expected; most > 0; most = op.is_backward() ? most / 2 : 0) {
-      const std::vector<Range> runs = cut(op, most);
-      Index bytes = 0;
-      for (const Range tasks : {runs.front(), runs.back()}) {
-        const Plan& plan = plan_for(op.slice(tasks));
-        if (!plan.graph) return Refusal{"cuDNN has no kernel for it (" + plan.error + ")", true};
-        bytes = std::max(bytes, plan.bytes);
-      }
-      if (bytes > limit) continue;
-      for (const Range tasks : runs) execute(op.slice(tasks));
-      return std::nullopt;
+  Tiles(cudaStream_t stream, Workspace& workspace, const AttentionHeads& op, Index side)
+      : stream_(stream), queries_(pieces_of(op.shape.queries, side)), keys_(pieces_of(op.shape.keys, side)) {
+    const AttentionShape& shape = op.shape;
+    const DType dtype = op.q.first.dtype;
+    const Index width = shape.group * shape.head_dim;
+    query_term_ = {nullptr, dtype, side + 1, width};
+    query_sums_ = {nullptr, DType::f32, side + 1, width};
+    if (op.is_backward()) {
+      key_term_ = {nullptr, dtype, side + 1, 2 * shape.head_dim};
+      key_sums_ = {nullptr, DType::f32, shape.keys.size(), 2 * shape.head_dim};
+    } else {
+      log_sum_exp_ = {nullptr, DType::f32, shape.group, side + 1};
     }
-    return Refusal{"cuDNN's workspace would be too large"};
+    workspace.take({&query_term_, &query_sums_, &key_term_, &key_sums_, &log_sum_exp_});
+  }
+
+  // Calls visit(queries, keys, the attention between them) on each tile that is not wholly masked. The tiles of some
+  // queries follow one another, from the first key on.
+  void for_each(const AttentionHeads& task, const auto& visit) const {
+    const Index dim = task.shape.head_dim;
+    for (const Range queries : queries_) {
+      for (const Range keys : keys_) {
+        AttentionHeads tile = task.tile(queries, keys);
+        if (tile.shape.causal && tile.shape.keys.begin >= tile.shape.queries.end) break;
+        Heads& result = task.is_backward() ? tile.d_q : tile.out;
+        result = {query_term_.row_range({0, queries.size()}).col_range({0, dim}), 1, query_term_.cols,
+                  task.shape.group};
+        if (task.is_backward()) {
+          tile.d_k = {key_term_.row_range({0, keys.size()}).col_range({0, dim}), 1, dim};
+          tile.d_v = {key_term_.row_range({0, keys.size()}).col_range({dim, 2 * dim}), 1, dim};
+        } else if (keys.begin > 0) {
+          tile.log_sum_exp = log_sum_exp_.reshaped(task.shape.group, queries.size());
+        }
+        visit(queries, keys, tile);
+      }
+    }
+  }
+
+  void run(const AttentionHeads& task, CudnnAttention& cudnn) const {
+    const Index dim = task.shape.head_dim;
+    Tensor result = (task.is_backward() ? task.d_q : task.out).first;
+    result.cols = query_sums_.cols;  // with the other heads of the group
+    launch(stream_, Zero{key_sums_});
+    for_each(task, [&](Range queries, Range keys, const AttentionHeads& tile) {
+      cudnn.run(tile);
+      const Tensor term = query_term_.row_range({0, queries.size()});
+      const Tensor sums = query_sums_.row_range({0, queries.size()});
+      if (task.is_backward() || keys.begin == 0) {
+        launch(stream_, Copy{.from = term, .to = sums, .plus = keys.begin > 0 ? sums : Tensor{}});
+      } else {
+        launch(stream_, MergeAttention{dim, term, tile.log_sum_exp, sums, task.log_sum_exp.col_range(queries)});
+      }
+      if (task.is_backward()) {
+        const Tensor key_sums = key_sums_.row_range(keys);
+        launch(stream_, Copy{.from = key_term_.row_range({0, keys.size()}), .to = key_sums, .plus = key_sums});
+      }
+      if (keys.end >= visible_keys(task.shape, queries.end - 1))
+        launch(stream_, Copy{.from = sums, .to = result.row_range(queries)});
+    });
+    if (!task.is_backward()) return;
+    launch(stream_, Copy{.from = key_sums_.col_range({0, dim}), .to = task.d_k.first});
+    launch(stream_, Copy{.from = key_sums_.col_range({dim, 2 * dim}), .to = task.d_v.first});
   }
 
  private:
-  struct Plan {
-    std::shared_ptr<fe::graph::Graph> graph;  // none if cuDNN has no kernel for it
-    std::int64_t bytes = 0;                   // of workspace, with room for a copy of the statistics at its start
-    std::string error;
-  };
-
-  static Index room_for_statistics(const AttentionHeads& op) { return round_up(op.log_sum_exp.bytes(), kAlignment); }
-
-  void execute(const AttentionHeads& op) {
-    const Plan& plan = plan_for(op);
-    std::byte* workspace = launcher_.workspace().take(plan.bytes);
-    const Tensor& own = op.log_sum_exp;
-    const bool staged = !is_aligned(own);  // as in a later run of tasks
-    const Tensor statistics = staged ? Tensor{workspace, DType::f32, own.rows, own.cols} : own;
-    if (staged && op.is_backward()) launch(launcher_.stream(), Copy{.from = own, .to = statistics});
-    std::unordered_map<std::int64_t, void*> pointers{{log_sum_exp, statistics.data}};
-    for (const auto& [name, heads] : operands_of(op)) pointers[name] = heads.first.data;
-    if (auto status = plan.graph->execute(handle_.get(), pointers, workspace + room_for_statistics(op));
-        status.is_bad())
-      throw std::runtime_error("cuDNN's attention failed; try cuda.cudnn: false. " + status.get_message());
-    if (staged && !op.is_backward()) launch(launcher_.stream(), Copy{.from = statistics, .to = own});
-  }
-
-  const Plan& plan_for(const AttentionHeads& op) {
-    const AttentionShape& shape = op.shape;
-    std::vector<Index> key{shape.samples.size(), shape.heads.size(),       shape.group,
-                           shape.head_dim,       is_masked(shape) ? 1 : 0, static_cast<Index>(op.q.first.dtype)};
-    for (const auto& [name, heads] : operands_of(op))
-      key.insert(key.end(), {heads.first.rows, heads.first.stride, heads.head_stride});
-    const auto [found, is_new] = plans_.try_emplace(key);
-    if (is_new) found->second = make_plan(op);
-    return found->second;
-  }
-
-  Plan make_plan(const AttentionHeads& op) {
-    if (!handle_) handle_ = start_cudnn(launcher_.stream());
-    Plan plan{describe(op)};
-    fe::graph::Graph& graph = *plan.graph;
-    fe::error_t status = graph.validate();
-    if (status.is_good()) status = graph.build_operation_graph(handle_.get());
-    if (status.is_good()) status = graph.create_execution_plans({fe::HeurMode_t::A});
-    if (status.is_good())
-      status = graph.deselect_numeric_notes({fe::NumericalNote_t::NONDETERMINISTIC}).check_support();
-    if (status.is_good()) status = graph.build_plans();
-    if (status.is_good()) status = graph.get_workspace_size(plan.bytes);
-    if (status.is_bad()) return {.error = status.get_message().substr(0, status.get_message().find('\n'))};
-    plan.bytes += room_for_statistics(op);
-    return plan;
-  }
-
-  Launcher& launcher_;
-  CudnnHandle handle_;  // from the first plan on
-  std::map<std::vector<Index>, Plan> plans_;
+  cudaStream_t stream_;
+  std::vector<Range> queries_;
+  std::vector<Range> keys_;
+  Tensor query_term_, query_sums_;  // of the result or of dQ
+  Tensor key_term_, key_sums_;      // of dK beside dV
+  Tensor log_sum_exp_;              // of a term
 };
 
 }  // namespace
 
-FusedAttention make_fused_attention(Launcher& launcher) {
-  return [engine = std::make_shared<Engine>(launcher)](const AttentionHeads& op) { return engine->run(op); };
+// Of one task. Dropout needs a 16-bit mask for each score, and the deterministic backward stores each one's gradient.
+Index FusedAttention::bytes_for_scores(const AttentionHeads& op, Index queries, Index keys) const {
+  const Index copies = (op.dropout.active() ? 1 : 0) + (deterministic_ && op.is_backward() ? 1 : 0);
+  return 2 * copies * op.shape.group * round_up(queries, kBlock) * round_up(keys, kBlock);
 }
 
-std::string cudnn_name() {
-  const std::size_t version = cudnnGetVersion();
-  return "cuDNN " + std::to_string(version / 10000) + "." + std::to_string(version / 100 % 100);
+std::optional<Refusal> FusedAttention::run(const AttentionHeads& op) {
+  const Index limit = launcher_.workspace().limit();
+  const Index scores = bytes_for_scores(op, op.shape.queries.size(), op.shape.keys.size());
+  if (scores > std::max(limit, bytes_for_scores(op, kBlock, kBlock))) {
+    Index side = kBlock;
+    while (bytes_for_scores(op, 2 * side, 2 * side) <= limit) side *= 2;
+    return run_in_tiles(op, side);
+  }
+  const Index most = std::clamp<Index>(limit / std::max<Index>(1, scores + bytes_for_rows(op)), 1, op.tasks());
+  const std::vector<Range> runs = runs_of_tasks(op, most);
+  for (const Range tasks : {runs.front(), runs.back()}) {
+    if (auto refusal = cudnn_->prepare(op.slice(tasks))) return refusal;
+  }
+  for (const Range tasks : runs) cudnn_->run(op.slice(tasks));
+  return std::nullopt;
+}
+
+std::optional<Refusal> FusedAttention::run_in_tiles(const AttentionHeads& op, Index side) {
+  const Tiles tiles(launcher_.stream(), sums_, op, side);
+  std::optional<Refusal> refusal;
+  tiles.for_each(op.slice({0, 1}), [&](Range /*queries*/, Range /*keys*/, const AttentionHeads& tile) {
+    if (!refusal) refusal = cudnn_->prepare(tile);
+  });
+  for (Index task = 0; task < op.tasks() && !refusal; ++task) tiles.run(op.slice({task, task + 1}), *cudnn_);
+  return refusal;
 }
 
 }  // namespace vit::cuda
-
-#else
-
-std::string vit::cuda::cudnn_name() { return {}; }
-vit::cuda::FusedAttention vit::cuda::make_fused_attention(Launcher& /*launcher*/) { return {}; }
-
-#endif

@@ -63,6 +63,21 @@ struct AttentionHeads {
     return piece;
   }
 
+  // The attention of one task between some of its queries and some of its keys, which are counted from its first.
+  AttentionHeads tile(Range queries, Range keys) const {
+    AttentionHeads piece = *this;
+    piece.shape.queries = {shape.queries.begin + queries.begin, shape.queries.begin + queries.end};
+    piece.shape.keys = {shape.keys.begin + keys.begin, shape.keys.begin + keys.end};
+    piece.log_sum_exp = log_sum_exp.col_range(queries);
+    for (Heads* heads : {&piece.q, &piece.out, &piece.d_out, &piece.d_q}) {
+      if (heads->first.given()) heads->first = heads->first.row_range(queries);
+    }
+    for (Heads* heads : {&piece.k, &piece.v, &piece.d_k, &piece.d_v}) {
+      if (heads->first.given()) heads->first = heads->first.row_range(keys);
+    }
+    return piece;
+  }
+
   AttentionShape shape;
   Dropout dropout;
   Tensor log_sum_exp;

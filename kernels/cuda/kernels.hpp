@@ -1,9 +1,10 @@
-// Our own GPU kernels. Each call is one launch, and none when there is nothing to write.
+// Our own GPU kernels. None is launched when there is nothing to write.
 #pragma once
 
 #include <cuda_runtime_api.h>
 
 #include "kernels/cuda/heads.hpp"
+#include "kernels/cuda/workspace.hpp"
 #include "kernels/ops.hpp"
 
 namespace vit::cuda {
@@ -21,10 +22,11 @@ struct Tally {
 cudaError_t load_a_kernel();
 
 void launch(cudaStream_t stream, const Zero& op);
-void launch(cudaStream_t stream, const Copy& op);
+void launch(cudaStream_t stream, const Copy& op);  // which also cuts `from` to the shape of `to`, or pads it with zeros
 void launch(cudaStream_t stream, const Multiply& op);
 void launch(cudaStream_t stream, const ExtractPatches& op);
 void launch(cudaStream_t stream, const Lookup& op);
+void launch(cudaStream_t stream, const LookupBackward& op, Workspace& workspace);
 void launch(cudaStream_t stream, const Gelu& op);  // which leaves x as it is
 void launch(cudaStream_t stream, const GeluBackward& op);
 void launch(cudaStream_t stream, const SwiGlu& op);
@@ -46,22 +48,6 @@ void launch(cudaStream_t stream, const SumSquares& op, Tally* tally);
 // `more_sums` takes the columns after those of `op.sums`, from the next multiple of 8 on.
 void launch(cudaStream_t stream, const ColumnSum& op, Tally* tally, const Tensor& more_sums = {});
 
-// ---- The lookup's backward
-
-struct alignas(8) RowOfColumn {
-  std::int32_t column;  // of the table, or kNoColumn
-  std::int32_t row;     // of dy
-};
-
-// Lists the rows in the order of their columns, and within a column in their own order.
-struct SortRows {
-  LookupBackward lookup;
-  RowOfColumn* sorted;
-};
-
-void launch(cudaStream_t stream, const SortRows& op);
-void launch(cudaStream_t stream, const LookupBackward& op, const RowOfColumn* sorted);
-
 // ---- LayerNorm's backward
 
 inline constexpr Index kWidestNorm = 2048;  // features; a wider row needs `sums`
@@ -80,7 +66,7 @@ void launch(cudaStream_t stream, const Convolve& op);
 
 // Turns a convolution's weight from [a x taps, b] into [b x taps, a], which is between our order and cuDNN's.
 struct SwapChannels {
-  Tensor from;  // f32
+  Tensor from;
   Tensor to;
   bool accumulate = false;
 };
@@ -117,6 +103,14 @@ struct SoftmaxBackward {
   Tensor d_scores;
 };
 
+// For cuDNN: 1 where dropout keeps a query's weight of a key, and 0 where it does not or the key is masked.
+struct DropoutMask {
+  AttentionShape shape;
+  Dropout dropout;
+  Tensor mask;  // 16-bit [samples x query heads x queries, the keys rounded up to a multiple of 8]
+};
+
+void launch(cudaStream_t stream, const DropoutMask& op);
 void launch(cudaStream_t stream, const SwapChannels& op);
 void launch(cudaStream_t stream, const StackHeads& op);
 void launch(cudaStream_t stream, const Softmax& op);

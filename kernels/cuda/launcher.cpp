@@ -17,11 +17,8 @@ void Launcher::pass(const SumSquares& op) {
 }
 
 void Launcher::pass(const LookupBackward& op) {
-  if (op.dy.size() == 0) return;
   pass_bytes_ += work_of(op).bytes;
-  auto* sorted = reinterpret_cast<RowOfColumn*>(workspace_.take(op.dy.rows * Index{sizeof(RowOfColumn)}));
-  launch(stream_, SortRows{op, sorted});
-  launch(stream_, op, sorted);
+  launch(stream_, op, workspace_);
 }
 
 void Launcher::pass(const LayerNormBackward& op) {
@@ -41,7 +38,7 @@ void Launcher::pass(const LayerNormBackward& op) {
 }
 
 void Launcher::note(const Route& route) {
-  if (!routes_.insert(route.text()).second) return;
+  if (quiet_ || !routes_.insert(route.text()).second) return;
   for (const auto& listener : listeners_) listener(route);
 }
 

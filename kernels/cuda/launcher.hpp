@@ -36,6 +36,7 @@ class Launcher {
   double pass_bytes() const { return pass_bytes_; }
 
   void note(const Route& route);
+  void set_quiet(bool quiet) { quiet_ = quiet; }  // for routes that are only tried
   void on_route(std::function<void(const Route&)> listener) { listeners_.push_back(std::move(listener)); }
 
  private:
@@ -45,6 +46,7 @@ class Launcher {
   Workspace workspace_;
   Buffer tally_ = allocate(sizeof(Tally));
   double pass_bytes_ = 0;
+  bool quiet_ = false;
   std::set<std::string> routes_;
   std::vector<std::function<void(const Route&)>> listeners_;
 };

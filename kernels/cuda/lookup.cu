@@ -1,76 +1,85 @@
 // The embedding lookup and its gradient. The gradient sorts the rows by token first. One thread then adds all the terms
 // of an element, in the order of the rows, so it needs no atomics and its bits repeat.
-#include "kernels/cuda/simt.cuh"
+#include <bit>
+#include <cub/device/device_radix_sort.cuh>
+
+#include "kernels/cuda/octets.cuh"
 
 namespace vit::cuda {
 namespace {
 
-// The four features from `feature` on, of one token.
-__device__ Quad load_column(const Tensor& table, Index feature, Index column) {
-  const Tensor one{table.data + column * size_of(table.dtype), table.dtype, table.rows, 1, table.stride};
-  return each([&](int i) { return load(one, feature + i, 0)[0]; });
-}
-
+template <class From, class To>
 __global__ void lookup(const Lookup op) {
-  const auto [row, feature] = own_quad(op.y);
+  const auto [row, feature] = own_pack<8>(op.y);
   if (row >= op.y.rows) return;
-  const Index column = column_of(op, row);
-  store(op.y, row, feature, column == kNoColumn ? Quad{} : load_column(op.table, feature, column));
+  const Index entry = entry_of(op, row);
+  store8<To>(op.y, row, feature, entry == kNoEntry ? Octet{} : load8<From>(op.table, entry, feature));
 }
 
-__shared__ std::array<int, kBlock> columns;
+// A key has a row of dy in its low half. Its high half is the table's row, or the one past the last if there is none.
+using Key = std::uint64_t;
+constexpr unsigned kHalf = 32;
 
-// A thread finds its row's place by counting the rows that come before it. That is quadratic, but even for 100,000
-// rows it is little beside the head's matmuls.
-__global__ void sort_rows(const SortRows op) {
-  const auto rows = static_cast<int>(op.lookup.dy.rows);
-  const auto column_at = [&](int row) {
-    return row < rows ? static_cast<int>(column_of(op.lookup, row)) : std::numeric_limits<int>::max();
-  };
-  const auto thread = static_cast<int>(threadIdx.x);
-  const int row = static_cast<int>(blockIdx.x) * kBlock + thread;
-  const int own = column_at(row);
-  int place = 0;
-  for (int first = 0; first < rows; first += kBlock) {
-    columns[thread] = column_at(first + thread);
-    __syncthreads();
-    for (int i = 0; i < kBlock; ++i) place += columns[i] < own || (columns[i] == own && first + i < row) ? 1 : 0;
-    __syncthreads();
-  }
-  if (row < rows) op.sorted[place] = {own, row};
-}
-
-struct SortedBackward {
+struct KeyedBackward {
   LookupBackward op;
-  const RowOfColumn* sorted;
+  Key* keys;
 };
 
-// The threads at the first place of each column add up all of its rows.
-__global__ void lookup_backward(const SortedBackward all) {
+__global__ void make_keys(const KeyedBackward all) {
+  const Index row = Index{blockIdx.x} * kBlock + threadIdx.x;
+  if (row >= all.op.dy.rows) return;
+  const Index entry = entry_of(all.op, row);
+  all.keys[row] = static_cast<Key>(entry == kNoEntry ? all.op.d_table.rows : entry) << kHalf | static_cast<Key>(row);
+}
+
+// The threads at the first key of each token add up all of its rows. They search for its last key first, so that a
+// frequent token's loads need not wait for one another.
+template <class T>
+__global__ void lookup_backward(const KeyedBackward all) {
   const LookupBackward& op = all.op;
-  const auto [first, feature] = own_quad(op.dy);
+  const auto [first, feature] = own_pack<8>(op.dy);
   if (first >= op.dy.rows) return;
-  const int column = all.sorted[first].column;
-  if (column == kNoColumn || (first > 0 && all.sorted[first - 1].column == column)) return;
-  Quad sums = load_column(op.d_table, feature, column);
-  for (Index place = first; place < op.dy.rows && all.sorted[place].column == column; ++place)
-    sums = sums + load(op.dy, all.sorted[place].row, feature);
-#pragma unroll
-  for (int i = 0; i < 4; ++i) {
-    if (feature + i < op.dy.cols) op.d_table.row(feature + i)[column] = sums[i];
-  }
+  const auto entry_at = [&all](Index place) { return static_cast<Index>(all.keys[place] >> kHalf); };
+  const Index entry = entry_at(first);
+  if (entry == op.d_table.rows || (first > 0 && entry_at(first - 1) == entry)) return;
+  const auto is_own = [&](Index place) { return place < op.dy.rows && entry_at(place) == entry; };
+  Index last = first;
+  Index leap = 1;
+  for (; is_own(last + leap); leap *= 2) last += leap;
+  for (; leap > 0; leap /= 2) last += is_own(last + leap) ? leap : 0;
+
+  Octet sums = load8<Wide<T>>(op.d_table, entry, feature);
+#pragma unroll 4
+  for (Index place = first; place <= last; ++place)
+    sums = sums + load8<T>(op.dy, static_cast<std::uint32_t>(all.keys[place]), feature);
+  store8<Wide<T>>(op.d_table, entry, feature, sums);
 }
 
 }  // namespace
 
-void launch(cudaStream_t stream, const Lookup& op) { by_quads(lookup, stream, op.y, op); }
-
-void launch(cudaStream_t stream, const SortRows& op) {
-  start(sort_rows, stream, ceil_div(op.lookup.dy.rows, kBlock), kBlock, op);
+void launch(cudaStream_t stream, const Lookup& op) {
+  specialise(are_regular(op.table.dtype, op.table) && are_regular(op.y.dtype, op.y), op.table.dtype, op.y.dtype,
+             [&](auto from, auto to) { by_packs<8>(lookup<decltype(from), decltype(to)>, stream, op.y, op); });
 }
 
-void launch(cudaStream_t stream, const LookupBackward& op, const RowOfColumn* sorted) {
-  by_quads(lookup_backward, stream, op.dy, {op, sorted});
+// A radix sort is stable, so it needs only the bits of the tokens.
+void launch(cudaStream_t stream, const LookupBackward& op, Workspace& workspace) {
+  if (op.dy.size() == 0 || op.d_table.rows == 0) return;
+  const auto rows = static_cast<int>(op.dy.rows);
+  const auto end_bit = static_cast<int>(kHalf + std::bit_width(static_cast<Key>(op.d_table.rows)));
+  std::size_t spare_bytes = 0;
+  const auto sort = [&](void* spare, const Key* from, Key* to) {
+    check(cub::DeviceRadixSort::SortKeys(spare, spare_bytes, from, to, rows, int{kHalf}, end_bit, stream),
+          "sort tokens");
+  };
+  sort(nullptr, nullptr, nullptr);  // which only sets the bytes
+  const Index room = round_up(rows, kAlignment);
+  auto* keys = reinterpret_cast<Key*>(workspace.take(static_cast<Index>(2 * room * sizeof(Key) + spare_bytes)));
+  start(make_keys, stream, ceil_div(rows, kBlock), kBlock, {op, keys});
+  sort(keys + 2 * room, keys, keys + room);
+  specialise(are_regular(op.dy.dtype, op.dy) && are_regular(DType::f32, op.d_table), op.dy.dtype, [&](auto type) {
+    by_packs<8>(lookup_backward<decltype(type)>, stream, op.dy, {op, keys + room});
+  });
 }
 
 }  // namespace vit::cuda

@@ -1,12 +1,13 @@
 #include "kernels/cuda/matmuls.hpp"
 
+#include <utility>
+
+#include "kernels/cuda/rules.hpp"
+
 namespace vit::cuda {
 namespace {
 
 constexpr Index kMostBiases = Index{1} << 20U;
-constexpr const char* kEpilogue = "cuBLASLt's epilogue";
-constexpr const char* kOwnPass = "a pass of its own";
-constexpr const char* kRefused = "cuBLASLt has no algorithm with it";
 
 bool is_aligned(const Tensor& tensor, std::uintptr_t bytes) {
   return reinterpret_cast<std::uintptr_t>(tensor.data) % bytes == 0;
@@ -14,104 +15,161 @@ bool is_aligned(const Tensor& tensor, std::uintptr_t bytes) {
 
 bool suits_library(const MatMul& op) { return op.a.size() > 0 && op.out.size() > 0 && op.out.cols <= kMostBiases; }
 
-// A residual without dropout is the matmul's own accumulation. Another copy reads a result of the operands' type.
-void simplify_copy(MatMul& op) {
-  const auto* copy = std::get_if<Copy>(&op.epilogue);
-  if (copy == nullptr || op.accumulate) return;
-  const Tensor& to = copy->to;
-  const bool in_place = copy->plus.data == to.data && copy->plus.stride == to.stride && copy->plus.dtype == to.dtype;
-  if (in_place && !copy->dropout.active() && !copy->drop_path.active() &&
-      (to.dtype == DType::f32 || to.dtype == op.a.dtype)) {
-    op.out = to;
-    op.accumulate = true;
-    op.epilogue = {};
-  } else if (op.out.dtype != op.a.dtype && op.out.dense() && op.out.data != to.data) {
-    op.out.dtype = op.a.dtype;
-  }
+// In cuBLASLt's terms: `aux` is GELU's input, and `out` is its result or the gradient.
+struct GeluOperands {
+  GeluForm form;
+  Tensor aux;
+  Tensor out;
+};
+
+std::optional<GeluOperands> gelu_of(const MatMul& op) {
+  if (const auto* gelu = std::get_if<Gelu>(&op.epilogue)) return {{gelu->form, op.out, gelu->y}};
+  if (const auto* backward = std::get_if<GeluBackward>(&op.epilogue))
+    return {{backward->form, backward->saved, op.out}};
+  return std::nullopt;
+}
+
+// What may be fused into the matmul, for its route, or null.
+const char* name_of_epilogue(const MatMul& op) {
+  if (op.b_sums.given()) return "a bias gradient";
+  if (gelu_of(op)) return std::holds_alternative<Gelu>(op.epilogue) ? "GELU" : "GELU's backward";
+  return adds_in_place(op) ? "a residual addition" : nullptr;
 }
 
 }  // namespace
 
-Matmuls::Matmuls(Launcher& launcher, bool tf32, int major)
+Matmuls::Matmuls(Launcher& launcher, const CudaOptions& options, int major)
     : launcher_(launcher),
-      major_(major),
-      library_(launcher.stream(), tf32 && major >= 8),
+      large_(options.large_matmul),
+      library_(launcher.stream(), options.tf32 && major >= 8),
       vector_(allocate(kMostBiases * size_of(DType::f32))) {}
 
-void Matmuls::run(MatMul op) {
-  simplify_copy(op);
-  if (suits_library(op)) {
-    const auto* gelu = std::get_if<Gelu>(&op.epilogue);
-    const auto* backward = std::get_if<GeluBackward>(&op.epilogue);
-    if (op.b_sums.given() && with_bias_gradient(op)) return;
-    if (gelu != nullptr && with_gelu(op, gelu->form, op.out, gelu->y)) return;
-    if (backward != nullptr && !op.bias.given() && with_gelu(op, backward->form, backward->saved, op.out)) return;
-  }
-  multiply(op);
-  if (op.b_sums.given()) launcher_.pass(ColumnSum{op.b, op.b_sums});
-  run_epilogue(op.epilogue, op.out, [this](const auto& epilogue) { launcher_.pass(epilogue); });
+const char* Matmuls::why_not_fused(const MatMul& op) const {
+  constexpr const char* kIrregular = "its operands are unaligned or differ in type";
+  const std::optional<GeluOperands> gelu = gelu_of(op);
+  if (const char* reason = gelu ? why_no_gelu_epilogue(gelu->form, gelu->aux.dtype) : nullptr) return reason;
+  if (needs_padding(op, large_)) return "the matmul runs on padded copies";
+  if (op.b_sums.given()) return op.bias.given() || op.out.dtype != DType::f32 ? kIrregular : nullptr;
+  if (!gelu) return nullptr;
+  const auto& [form, aux, out] = *gelu;
+  const bool regular = aux.dtype == op.a.dtype && out.dtype == aux.dtype && aux.stride % 8 == 0 && is_aligned(aux, 16);
+  return regular && !op.accumulate && (!op.bias.given() || std::holds_alternative<Gelu>(op.epilogue)) ? nullptr
+                                                                                                      : kIrregular;
 }
 
-void Matmuls::multiply(const MatMul& op, Index count) {
+bool Matmuls::can_fuse(const MatMul& op) const {
+  return suits_library(op) && name_of_epilogue(op) != nullptr && why_not_fused(op) == nullptr;
+}
+
+int Matmuls::run(MatMul op, MatmulChoice choice) {
+  if (const char* work = suits_library(op) ? name_of_epilogue(op) : nullptr) {
+    const char* reason = why_not_fused(op);
+    if (reason == nullptr && !choice.fuses) reason = "that is faster on this GPU";
+    const int offers = reason != nullptr ? 0 : run_fused(op, choice.offer);
+    if (offers > 0) {
+      launcher_.note({work, "cuBLASLt's epilogue"});
+      return offers;
+    }
+    launcher_.note({work, "a pass of its own", reason != nullptr ? reason : "cuBLASLt has no algorithm with it"});
+  }
+  // A copy can read a result of the operands' type.
+  if (const auto* copy = std::get_if<Copy>(&op.epilogue); copy != nullptr && !op.accumulate) {
+    if (op.out.dense() && op.out.data != copy->to.data) op.out.dtype = op.a.dtype;
+  }
+  const int offers = needs_padding(op, large_) ? multiply_padded(op, choice.offer) : multiply(op, 1, choice.offer);
+  if (op.b_sums.given()) launcher_.pass(ColumnSum{op.b, op.b_sums});
+  run_epilogue(op.epilogue, op.out, [this](const auto& epilogue) { launcher_.pass(epilogue); });
+  return offers;
+}
+
+// The epilogue for a bias's gradient overwrites its vector.
+int Matmuls::run_fused(MatMul op, int offer) {
+  if (adds_in_place(op)) {
+    op.out = std::get<Copy>(op.epilogue).to;
+    op.accumulate = true;
+    return needs_padding(op, large_) ? 0 : library_.run(call_for(op), offer);
+  }
+  LtCall call = call_for(op);
+  if (const std::optional<GeluOperands> gelu = gelu_of(op)) {
+    call.epilogue = !std::holds_alternative<Gelu>(op.epilogue) ? CUBLASLT_EPILOGUE_DGELU
+                    : op.bias.given()                          ? CUBLASLT_EPILOGUE_GELU_AUX_BIAS
+                                                               : CUBLASLT_EPILOGUE_GELU_AUX;
+    call.out = gelu->out;
+    call.aux = gelu->aux;
+    return library_.run(call, offer);
+  }
+  const bool overwrites = op.b_sums_are_zero && is_aligned(op.b_sums, kAlignment);
+  call.epilogue = CUBLASLT_EPILOGUE_BGRADA;
+  call.bias = overwrites ? op.b_sums : Tensor{vector_.get(), DType::f32, 1, op.out.cols};
+  const int offers = library_.run(call, offer);
+  if (offers > 0 && !overwrites) launcher_.pass(Copy{.from = call.bias, .to = op.b_sums, .plus = op.b_sums});
+  return offers;
+}
+
+int Matmuls::multiply(const MatMul& op, Index count, int offer) {
   if (!suits_library(op)) {
     if (op.out.cols > kMostBiases) launcher_.note({"a matmul", "a plain kernel", "it has over 2^20 columns", true});
-    return launch(launcher_.stream(), op, count);
+    launch(launcher_.stream(), op, count);
+    return 0;
+  }
+  if (const int offers = library_.run(call_for(op, count), offer); offers > 0) {
+    launcher_.note({"a matmul", "cuBLASLt"});
+    return offers;
   }
   MatMul unbiased = op;
   unbiased.bias = {};
-  if (library_.run(call_for(op, count))) return launcher_.note({"a matmul", "cuBLASLt"});
-  if (op.bias.given() && library_.run(call_for(unbiased))) {
-    launcher_.note({"a bias", kOwnPass, kRefused});
-    return launcher_.pass(Copy{.from = op.bias.repeated(op.out.rows), .to = op.out, .plus = op.out});
+  if (const int offers = op.bias.given() ? library_.run(call_for(unbiased), offer) : 0; offers > 0) {
+    launcher_.note({"a bias", "a pass of its own", "cuBLASLt has no algorithm with it"});
+    launcher_.pass(Copy{.from = op.bias.repeated(op.out.rows), .to = op.out, .plus = op.out});
+    return offers;
   }
   launcher_.note({"a matmul", "a plain kernel", "cuBLASLt has no algorithm for it", true});
   launch(launcher_.stream(), op, count);
+  return 0;
 }
 
-// The epilogue overwrites its vector, which has the output's type.
-bool Matmuls::with_bias_gradient(const MatMul& op) {
-  if (op.bias.given() || op.out.dtype != DType::f32) return false;
-  LtCall call = call_for(op);
-  call.epilogue = CUBLASLT_EPILOGUE_BGRADA;
-  call.bias = {vector_.get(), DType::f32, 1, op.out.cols};
-  const bool taken = library_.run(call);
-  launcher_.note({"a bias gradient", taken ? kEpilogue : kOwnPass, taken ? "" : kRefused});
-  if (taken) launcher_.pass(Copy{.from = call.bias, .to = op.b_sums, .plus = op.b_sums});
-  return taken;
+// Multiplies aligned copies that are padded with zeros. If they are too large for the workspace, each half of the
+// activations' rows goes on its own.
+int Matmuls::multiply_padded(const MatMul& op, int offer) {
+  constexpr Index kLeastRows = 128;
+  PaddedOperands copies(op);
+  const bool sums_rows = op.transpose_a;
+  if (copies.bytes() > launcher_.workspace().limit() && op.a.rows >= 2 * kLeastRows &&
+      (!sums_rows || (!op.transpose_b && op.out.dtype == DType::f32 && !op.bias.given()))) {
+    const Index cut = round_up(op.a.rows / 2, 8);
+    int offers = 0;
+    for (const Range rows : {Range{0, cut}, Range{cut, op.a.rows}}) {
+      MatMul half = op;
+      half.a = op.a.row_range(rows);
+      (sums_rows ? half.b : half.out) = (sums_rows ? op.b : op.out).row_range(rows);
+      half.accumulate = op.accumulate || (sums_rows && rows.begin > 0);
+      offers = multiply_padded(half, offer);
+    }
+    return offers;
+  }
+  launcher_.note({"a large unaligned matmul", "padded copies"});
+  launcher_.workspace().take({&copies.a, &copies.b, &copies.out});
+  MatMul padded = op;
+  for (const auto& [operand, copy] : {std::pair{&padded.a, copies.a}, {&padded.b, copies.b}}) {
+    if (copy.given()) launcher_.pass(Copy{.from = std::exchange(*operand, copy), .to = copy});
+  }
+  if (!copies.out.given()) return multiply(padded, 1, offer);
+  padded.out = copies.out;
+  padded.accumulate = false;
+  const int offers = multiply(padded, 1, offer);
+  launcher_.pass(Copy{.from = padded.out, .to = op.out, .plus = op.accumulate ? op.out : Tensor{}});
+  return offers;
 }
 
-// cuBLASLt's GELU is not documented to be as exact as fp32. Before Hopper it is reported to be a second kernel, and a
-// slower one than ours.
-bool Matmuls::with_gelu(const MatMul& op, GeluForm form, const Tensor& aux, const Tensor& out) {
-  const bool forward = std::holds_alternative<Gelu>(op.epilogue);
-  const char* work = forward ? "GELU" : "GELU's backward";
-  const auto declines = [&](const char* reason) {
-    launcher_.note({work, kOwnPass, reason});
-    return false;
-  };
-  if (form != GeluForm::tanh) return declines("cuBLASLt has only the tanh form");
-  if (aux.dtype == DType::f32 || major_ < 9) return declines("the epilogue is only for 16-bit results from sm_90 on");
-  if (aux.dtype != op.a.dtype || out.dtype != aux.dtype || op.accumulate || aux.stride % 8 != 0 || !is_aligned(aux, 16))
-    return declines("its operands are unaligned or differ in type");
-  LtCall call = call_for(op);
-  call.epilogue = !forward          ? CUBLASLT_EPILOGUE_DGELU
-                  : op.bias.given() ? CUBLASLT_EPILOGUE_GELU_AUX_BIAS
-                                    : CUBLASLT_EPILOGUE_GELU_AUX;
-  call.out = out;
-  call.aux = aux;
-  if (!library_.run(call)) return declines(kRefused);
-  launcher_.note({work, kEpilogue});
-  return true;
-}
-
-// The epilogue wants the bias aligned, and in the output's type.
+// The epilogue wants the bias aligned, as wide as the output and in its type.
 LtCall Matmuls::call_for(const MatMul& op, Index count) {
   LtCall call{op.a, op.b, op.out, op.transpose_a, op.transpose_b, op.accumulate, count};
   if (!op.bias.given()) return call;
   call.epilogue = CUBLASLT_EPILOGUE_BIAS;
-  call.bias = op.bias;
-  if (op.bias.dtype == op.out.dtype && is_aligned(op.bias, kAlignment)) return call;
-  call.bias = {vector_.get(), op.out.dtype, 1, op.bias.cols};
+  call.bias = op.rounded_bias.given() && op.out.dtype != DType::f32 ? op.rounded_bias : op.bias;
+  if (call.bias.dtype == op.out.dtype && call.bias.cols == op.out.cols && is_aligned(call.bias, kAlignment))
+    return call;
+  call.bias = {vector_.get(), op.out.dtype, 1, op.out.cols};
   launcher_.pass(Copy{.from = op.bias, .to = call.bias});
   return call;
 }

@@ -5,23 +5,34 @@
 
 namespace vit::cuda {
 
+// One way to run a matmul.
+struct MatmulChoice {
+  bool fuses = true;  // its epilogue or its bias's gradient, where cuBLASLt can
+  int offer = 0;      // among the heuristic's algorithms
+};
+
 // Gives cuBLASLt as much of each matmul and its epilogue as it takes, and the rest to kernels of ours.
 class Matmuls {
  public:
-  Matmuls(Launcher& launcher, bool tf32, int major);  // of the compute capability
+  Matmuls(Launcher& launcher, const CudaOptions& options, int major);  // of the compute capability
 
-  void run(MatMul op);
+  // Whether `MatmulChoice::fuses` makes a difference to it.
+  bool can_fuse(const MatMul& op) const;
+
+  // Returns how many algorithms there were to choose from.
+  int run(MatMul op, MatmulChoice choice);
 
   // Each operand is `count` matrices, one above the other. There is no `b_sums` or epilogue, and a bias only for one.
-  void multiply(const MatMul& op, Index count = 1);
+  int multiply(const MatMul& op, Index count = 1, int offer = 0);
 
  private:
-  bool with_bias_gradient(const MatMul& op);
-  bool with_gelu(const MatMul& op, GeluForm form, const Tensor& aux, const Tensor& out);
+  int multiply_padded(const MatMul& op, int offer);
+  int run_fused(MatMul op, int offer);
+  const char* why_not_fused(const MatMul& op) const;
   LtCall call_for(const MatMul& op, Index count = 1);
 
   Launcher& launcher_;
-  int major_;
+  Index large_;
   CublasLt library_;
   Buffer vector_;  // for a bias or its gradient
 };

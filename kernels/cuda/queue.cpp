@@ -17,9 +17,9 @@ cudaStream_t make_stream(bool urgent) {
   return stream;
 }
 
-cudaEvent_t make_event() {
+cudaEvent_t make_event(unsigned flags = cudaEventDisableTiming) {
   cudaEvent_t event = nullptr;
-  check(cudaEventCreateWithFlags(&event, cudaEventDisableTiming), "create an event");
+  check(cudaEventCreateWithFlags(&event, flags), "create an event");
   return event;
 }
 
@@ -60,6 +60,18 @@ void Queue::download(const std::byte* from, void* to, Index bytes) {
     finish();
     std::memcpy(static_cast<std::byte*>(to) + done, pinned_.get(), count);
   }
+}
+
+double Queue::seconds_of(const std::function<void()>& work) {
+  const Event start(make_event(cudaEventDefault));
+  const Event end(make_event(cudaEventDefault));
+  check(cudaEventRecord(start.get(), stream()), "record an event");
+  work();
+  check(cudaEventRecord(end.get(), stream()), "record an event");
+  finish();
+  float milliseconds = 0;
+  check(cudaEventElapsedTime(&milliseconds, start.get(), end.get()), "time the GPU");
+  return milliseconds / 1e3;
 }
 
 void Queue::prefetch(const void* from, Index bytes) {

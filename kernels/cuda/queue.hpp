@@ -25,6 +25,8 @@ class Queue {
     pinned_used_ = 0;
   }
 
+  double seconds_of(const std::function<void()>& work);  // on the GPU's own clock
+
   // As CudaBackend describes them.
   int fork(const std::function<void(cudaStream_t)>& enqueue);
   void join(int ticket);

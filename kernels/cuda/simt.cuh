@@ -173,8 +173,8 @@ __device__ inline float max_across(float value) {
 }
 
 // Combines the values of a whole block, through `parts`, which is shared memory.
-template <class T, class Combine>
-__device__ inline T over_block(T value, std::array<double, kWarps>& parts, const Combine& combine) {
+template <class T, std::size_t warps, class Combine>
+__device__ inline T over_block(T value, std::array<double, warps>& parts, const Combine& combine) {
   value = across(value, combine);
   if (lane() == 0) parts[warp()] = value;
   __syncthreads();
@@ -184,8 +184,8 @@ __device__ inline T over_block(T value, std::array<double, kWarps>& parts, const
   return all;
 }
 
-template <class T>
-__device__ inline T sum_over_block(T value, std::array<double, kWarps>& parts) {
+template <class T, std::size_t warps>
+__device__ inline T sum_over_block(T value, std::array<double, warps>& parts) {
   return over_block(value, parts, [](T a, T b) { return a + b; });
 }
 

@@ -29,7 +29,7 @@ __global__ void convolve_y(const Convolve op) {
   Quad total{};
   for_inputs(op.window, spot.row, [&](Index tap, Index row) {
     for (Index in = 0; in < op.x.cols; ++in)
-      total = total + load(op.w, in * op.window.taps() + tap, spot.col) * op.x.row(row)[in];
+      total = total + load(op.w, in * op.window.taps() + tap, spot.col) * load(op.x, row, in)[0];
   });
   store(op.y, spot.row, spot.col, total + load(op.bias, 0, spot.col));
 }
@@ -59,7 +59,7 @@ __global__ void convolve_dw(const Convolve op) {
     const Index input = input_under(window, output, spot.row % window.taps());
     if (input == kOutside) continue;
     for (Index x_row = input, y_row = output; x_row < op.x.rows; x_row += window.inputs(), y_row += window.outputs())
-      total = total + load(op.y, y_row, spot.col) * op.x.row(x_row)[in];
+      total = total + load(op.y, y_row, spot.col) * load(op.x, x_row, in)[0];
   }
   total = each([&](int i) { return sum_across(total[i]); });
   if (lane() == 0) store(op.w, spot.row, spot.col, load(op.w, spot.row, spot.col) + total);
@@ -69,9 +69,8 @@ __global__ void swap_channels(const SwapChannels op) {
   const Spot spot = own_quad(op.to);
   if (spot.row >= op.to.rows) return;
   const Index taps = op.to.rows / op.from.cols;
-  const Quad values = each([&](int i) {
-    return spot.col + i < op.to.cols ? op.from.row((spot.col + i) * taps + spot.row % taps)[spot.row / taps] : 0;
-  });
+  const Quad values =
+      each([&](int i) { return load(op.from, (spot.col + i) * taps + spot.row % taps, spot.row / taps)[0]; });
   store(op.to, spot.row, spot.col, op.accumulate ? values + load(op.to, spot.row, spot.col) : values);
 }
 

@@ -30,6 +30,17 @@ class Workspace {
     return buffers_.back().get();
   }
 
+  // Gives memory to those of these shapes that are not empty, and returns `more_bytes` after them.
+  std::byte* take(std::initializer_list<Tensor*> shapes, Index more_bytes = 0) {
+    for (const Tensor* shape : shapes) more_bytes += round_up(shape->bytes(), kAlignment);
+    std::byte* memory = take(more_bytes);
+    for (Tensor* shape : shapes) {
+      if (shape->size() > 0) shape->data = memory;
+      memory += round_up(shape->bytes(), kAlignment);
+    }
+    return memory;
+  }
+
  private:
   Index most_bytes_;
   std::optional<Index> limit_;

@@ -1,20 +1,8 @@
 #include "lib/checkpoint/hub_layout.hpp"
 
+#include "lib/parallel/transpose.hpp"
+
 namespace vit {
-namespace {
-
-std::vector<float> transpose(const std::vector<float>& matrix, Index rows, Index cols) {
-  constexpr Index kBand = 16;  // rows at a time, so that each cache line is written once
-  std::vector<float> result(matrix.size());
-  for (Index band = 0; band < rows; band += kBand) {
-    for (Index c = 0; c < cols; ++c) {
-      for (Index r = band; r < std::min(rows, band + kBand); ++r) result[c * rows + r] = matrix[r * cols + c];
-    }
-  }
-  return result;
-}
-
-}  // namespace
 
 HubMapping::HubMapping(const ParameterSpec& spec)
     : layout_(spec.hub), is_vector_(spec.kind == ParameterSpec::Kind::vector), rows_(spec.rows.size()) {

@@ -72,6 +72,16 @@ Manifest read_members(const Json& json) {
   return manifest;
 }
 
+// Up to format 2, a language model's tables had a column for each token.
+void transpose_token_tables(Manifest& manifest) {
+  for (auto& [name, entry] : manifest.parameters) {
+    if (name != "transformer.wte.weight" && name != "model.embed_tokens.weight" && name != "lm_head.weight") continue;
+    std::swap(entry.rows, entry.cols);
+    for (Manifest::Piece& piece : entry.pieces) std::swap(piece.rows, piece.cols);
+    entry.by_column = true;
+  }
+}
+
 }  // namespace
 
 std::string seal_manifest(std::string_view rest) {
@@ -111,7 +121,9 @@ Manifest parse_manifest(const std::string& text, const std::string& path) {
     }
     require(text.size() > kSealLength && text == seal_manifest(std::string_view(text).substr(kSealLength)),
             "it does not match its checksum");
-    return read_members(json);
+    Manifest manifest = read_members(json);
+    if (version < 3) transpose_token_tables(manifest);
+    return manifest;
   } catch (const Json::exception& error) {
     throw InputError(fmt::format("{}: the file is damaged: {:.200}", path, error.what()));
   } catch (const std::invalid_argument& error) {

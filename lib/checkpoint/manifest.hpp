@@ -37,6 +37,7 @@ struct Manifest {
     Index cols;
     std::vector<Piece> pieces;       // which tile it
     std::vector<std::string> slots;  // those of the manifest's that this parameter has
+    bool by_column = false;          // the pieces are in column-major order
   };
 
   // The file that one rank wrote.

@@ -3,6 +3,7 @@
 #include <fmt/format.h>
 
 #include "lib/checkpoint/safetensors.hpp"
+#include "lib/parallel/transpose.hpp"
 
 namespace vit {
 
@@ -18,9 +19,12 @@ std::vector<float> ShardReader::read(const ParameterSpec& spec, Range shard_rows
   if (slot == std::ssize(entry.slots) || entry.rows != spec.rows.size() || entry.cols != spec.cols.size())
     throw lacking();
 
+  // Rows and columns are those of the file from here on.
+  if (entry.by_column) std::swap(shard_rows, shard_cols);
   std::vector<float> shard(shard_rows.size() * shard_cols.size());
   Index filled = 0;
-  for (const Manifest::Piece& piece : entry.pieces) {
+  for (Manifest::Piece piece : entry.pieces) {
+    if (entry.by_column) std::swap(piece.rows, piece.cols);
     const Range rows = shard_rows.overlap(piece.rows);
     const Range cols = shard_cols.overlap(piece.cols);
     for (Index row = rows.begin; row < rows.end && !cols.empty(); ++row) {
@@ -33,6 +37,7 @@ std::vector<float> ShardReader::read(const ParameterSpec& spec, Range shard_rows
   if (filled != std::ssize(shard)) throw lacking();
   if ((slot_name == "weight" || slot_name == "average") && !all_finite(shard))
     throw InputError(fmt::format("{}: tensor {} has a value that is not finite", checkpoint_, spec.name));
+  if (entry.by_column) shard = transpose(shard, shard_rows.size(), shard_cols.size());
   return shard;
 }
 

@@ -28,28 +28,36 @@ Gpu find_gpu(const World& world) {
   return gpu;
 }
 
-// Returns how many ranks are on this one's GPU.
-int check_gpu_memory(const World& world, const Gpu& gpu, const Footprint& footprint, Index other_bytes) {
+// Of all the ranks on this one's GPU.
+struct GpuLoad {
   int sharers = 0;
   Index needed = 0;
-  Index free = gpu.free_bytes;
-  const Index own = footprint.memory() + other_bytes + kLibraryBytes;
-  for (const auto& rank : world.gather_on_host({gpu.identity[0], gpu.identity[1], own, gpu.free_bytes})) {
-    if (rank[0] != gpu.identity[0] || rank[1] != gpu.identity[1]) continue;
-    ++sharers;
-    needed += rank[2];
-    free = std::min(free, rank[3]);  // as the last of them to start has found it
+  Index free = 0;  // as the last of them to start has found it
+};
+
+GpuLoad load_of(const World& world, const Gpu& gpu, Index own_bytes) {
+  GpuLoad load{.free = gpu.free_bytes};
+  for (const auto& rank :
+       world.gather_on_host({gpu.identity[0], gpu.identity[1], own_bytes + kLibraryBytes, gpu.free_bytes})) {
+    if (rank[0] == gpu.identity[0] && rank[1] == gpu.identity[1])
+      load = {load.sharers + 1, load.needed + rank[2], std::min(load.free, rank[3])};
   }
+  return load;
+}
+
+// Returns how many ranks are on this one's GPU.
+int check_gpu_memory(const World& world, const Gpu& gpu, const Footprint& footprint, Index other_bytes) {
+  const GpuLoad load = load_of(world, gpu, footprint.memory() + other_bytes);
   world.together([&] {
-    if (needed <= free) return;
+    if (load.needed <= load.free) return;
     throw InputError(fmt::format(
         "the job needs {} on GPU {} ({}) for {}, and {} is free. This rank has {} of parameters, gradients and "
         "optimizer state, and {} of activations and buffers. {}",
-        format_bytes(needed), gpu.ordinal, gpu.name, counted(sharers, "rank"), format_bytes(free),
+        format_bytes(load.needed), gpu.ordinal, gpu.name, counted(load.sharers, "rank"), format_bytes(load.free),
         format_bytes(footprint.parameters + footprint.gradients + footprint.optimizer),
         format_bytes(footprint.activations + footprint.buffers), kGpuMemoryAdvice));
   });
-  return sharers;
+  return load.sharers;
 }
 
 // NCCL refuses two ranks on one GPU, unless NCCL_HOSTID tells it that they are on different hosts.
@@ -69,11 +77,20 @@ DeviceSetup on_gpu(const Job& job, const World& world, const Connect& over_mpi, 
   const bool staged = worst[0] > 1 || worst[1] != 0;
 
   const bool needs_cudnn = operand_type(config.precision) != DType::f32 || job.model->has_convolutions(config);
+  const auto all_gather = [&world](const std::string& own) {
+    std::string all;
+    for (const std::string& text : world.gather(own)) all += text;
+    world.broadcast(all);
+    return all;
+  };
   std::unique_ptr<CudaBackend> owner;
   world.together([&] {
     owner = make_cuda_backend({.tf32 = config.precision == Precision::tf32,
                                .graphs = config.cuda.graphs && !staged && !config.profile,
                                .cudnn = config.cuda.cudnn && needs_cudnn,
+                               .deterministic = config.cuda.deterministic,
+                               .autotunes = !config.cuda.deterministic && worst[0] == 1,
+                               .all_gather = all_gather,
                                .profile = config.profile,
                                .sharers = sharers});
   });
@@ -109,6 +126,23 @@ bool has_bf16_gpus(const Config& config, const World& world) try {
   return lacks == 0;
 } catch (const RunError&) {
   return false;
+}
+
+// A sixteenth of the memory is left for the workspace and NCCL's buffers.
+void fit_logits_to_gpus(Job& job, Footprint& footprint, const World& world, Index other_bytes) try {
+  constexpr Index kLeastRows = 256;
+  if (job.config.device == Device::cpu) return;
+  const Gpu gpu = find_gpu(world);
+  while (job.logit_rows > kLeastRows) {
+    const GpuLoad load = load_of(world, gpu, footprint.memory() + other_bytes);
+    Index is_short = load.needed > load.free / 16 * 15 ? 1 : 0;
+    world.max({&is_short, 1});
+    if (is_short == 0) return;
+    job.logit_rows /= 2;
+    footprint = dry_run(job, world.rank());
+  }
+} catch (const RunError&) {
+  return;  // there is no GPU, which `set_up_device` reports
 }
 
 DeviceSetup set_up_device(const Job& job, const World& world, const Connect& over_mpi, int threads,

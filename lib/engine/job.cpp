@@ -54,6 +54,8 @@ Job::Job(const Model& family, Config settings, std::optional<int> ranks, Use pur
 Job Job::placed(const Placement& placement) const {
   Job job = *this;
   job.slices = slice_plan(*this, placement);
+  job.on_gpus = placement.on_gpus;
+  job.logit_rows = placement.logit_rows;
   return job;
 }
 

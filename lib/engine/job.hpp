@@ -30,6 +30,8 @@ struct Job {
   Mesh mesh;
   PipelineShape pipeline;
   SlicePlan slices;
+  bool on_gpus = config.device == Device::cuda;
+  Index logit_rows = Placement{}.logit_rows;
   Schedule training;
   Schedule evaluation;
   StoredModel source;                // of the first weights

@@ -86,6 +86,7 @@ Launch::Launch(const Job& job, const World& world, const Connect& connect, Index
   require_same_config(world, config);  // second, since some keys follow the data
   cores_ = survey_cores(world);
   hosts_ = survey_hosts(world);
+  fit_logits_to_gpus(job_, footprint, world, other_bytes);
   device_ = set_up_device(job, world, connect, cores_.threads, footprint, other_bytes);
   if (device_.on_cpu) {
     require_same_arithmetic(world, job_.mesh, backend().description());

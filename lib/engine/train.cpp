@@ -85,7 +85,9 @@ class Run {
                             config_.train.max_steps.value_or(kMostSteps))),
         steps_between_evaluations_(config_.train.steps_between_evaluations(training_.batches_per_epoch())),
         best_(config_, world, !found_.checkpoints.empty() || found_.model_step > 0,
-              folder_ ? folder_->evaluations() : std::vector<Index>{}) {}
+              folder_ ? folder_->evaluations() : std::vector<Index>{}) {
+    worker_.autotune_next_step();
+  }
 
   Outcome go() {
     const Clock::time_point start = Clock::now();

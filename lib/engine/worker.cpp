@@ -58,6 +58,8 @@ Worker::Worker(const Job& job, int rank, Backend& backend, Connect connect, cons
       batch_shape_(job.task().batch_shape(job.config)),
       loss_scale_(context_.compute),
       data_sets_(backend) {
+  context_.on_gpu = job.on_gpus;
+  context_.logit_rows = job.logit_rows;
   for (const std::vector<LayerSpec>& layers : job.chunks_of(pipeline_.index()))
     chunks_.emplace_back(context_, layers, replay_);
   context_.allocate();
@@ -91,17 +93,14 @@ Footprint Worker::footprint() const {
   ArenaSizes sizes{.scratch = highest_peak(context_.scratches), .replay = highest_peak(replay_)};
   for (const Tape& tape : tapes_) sizes.tape = std::max(sizes.tape, tape.arena.peak());
   for (const Stash& stash : stashes_) sizes.stash = std::max(sizes.stash, stash.peak());
-  Footprint footprint{.parameters = context_.parameters.value_bytes(),
-                      .gradients = context_.parameters.grad_bytes(),
-                      .optimizer = optimizer_ ? optimizer_->bytes() : 0,
-                      .activations = sizes.tape * std::ssize(tapes_) + sizes.stash * std::ssize(stashes_) +
-                                     sizes.replay * std::ssize(replay_),
-                      .buffers = context_.storage.bytes() + sizes.scratch * job_.slices.count(),
-                      .arenas = sizes};
-  for (const auto& [axes, group] : context_.groups.all()) {
-    if (group.size() > 1) footprint.sent[axes] = group.bytes_sent();
-  }
-  return footprint;
+  return {.parameters = context_.parameters.value_bytes(),
+          .gradients = context_.parameters.grad_bytes(),
+          .optimizer = optimizer_ ? optimizer_->bytes() : 0,
+          .activations =
+              sizes.tape * std::ssize(tapes_) + sizes.stash * std::ssize(stashes_) + sizes.replay * std::ssize(replay_),
+          .buffers = context_.storage.bytes() + sizes.scratch * job_.slices.count(),
+          .arenas = sizes,
+          .sent = sent_};
 }
 
 // The batch is split over the data axes, then into microbatches and their slices, and then over the tensor axes.
@@ -130,7 +129,6 @@ Totals Worker::step(const Batch& batch, Index number, double lr, const std::func
   const Index targets = batch.size * batch_shape_.targets(stream_.all_tokens().size());
   const StepState state{static_cast<std::uint32_t>(number), static_cast<float>(lr), scale / static_cast<float>(targets),
                         scale};
-  context_.groups.reset_counts();
   context_.run(Upload{&state, context_.state});
   load(batch);
   const auto work = [&] {
@@ -144,7 +142,11 @@ Totals Worker::step(const Batch& batch, Index number, double lr, const std::func
     everyone_.run(all_reduce(context_.totals));
     optimizer().step();
   };
-  inspect ? work() : captured_graph(batch, true)(work);
+  const auto run_step = [&] {
+    if (!inspect) return run_as_graph(batch, true, work);
+    sent_ = counting(work);
+  };
+  std::exchange(autotunes_, false) ? context_.backend.autotune(run_step) : run_step();
   if (source != nullptr) prefetch(*source);
 
   // An overflow anywhere reaches every rank through the norm, and the optimizer has then changed nothing.
@@ -174,7 +176,7 @@ void Worker::evaluate(const Batch& batch) {
   load(batch);
   context_.run(Zero{inputs_.logits});
   if (inputs_.embeddings.given()) context_.run(Zero{inputs_.embeddings});
-  captured_graph(batch, false)([this] { execute(job_.evaluation, false); });
+  run_as_graph(batch, false, [this] { execute(job_.evaluation, false); });
 }
 
 std::vector<float> Worker::download_rows(const Tensor& results) const {
@@ -210,11 +212,22 @@ void Worker::prefetch(const Loader& loader) {
   prefetched_ = {next->inputs.data(), next->number};
 }
 
+std::map<Axes, Index> Worker::counting(const std::function<void()>& work) {
+  context_.groups.reset_counts();
+  work();
+  std::map<Axes, Index> sent;
+  for (const auto& [axes, group] : context_.groups.all()) {
+    if (group.size() > 1) sent[axes] = group.bytes_sent();
+  }
+  return sent;
+}
+
 // The operations depend on nothing else: what changes from step to step is in the backend's memory.
-const CapturedGraph& Worker::captured_graph(const Batch& batch, bool training) {
-  CapturedGraph& graph = graphs_[{batch.size, batch.resident.data, training}];
-  if (!graph) graph = context_.backend.captured_graph();
-  return graph;
+void Worker::run_as_graph(const Batch& batch, bool training, const std::function<void()>& work) {
+  Graph& graph = graphs_[{batch.size, batch.resident.data, training}];
+  if (!graph.run) graph.run = context_.backend.captured_graph();
+  graph.run([&] { graph.sent = counting(work); });
+  sent_ = graph.sent;
 }
 
 void Worker::execute(const Schedule& schedule, bool training) {

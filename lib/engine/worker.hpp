@@ -56,6 +56,8 @@ class Worker {
   // From now on, a loader's next batch goes to `gpu`, which is the backend, while that works on the one before.
   void prefetch_on(CudaBackend* gpu) { gpu_ = gpu; }
 
+  void autotune_next_step() { autotunes_ = true; }  // see Backend::autotune
+
   // Repeats itself at half the loss scale until no gradient overflows. `inspect` runs before each update, when every
   // parameter's `grad` is the whole batch's, times the loss scale. `source` is the batch's loader.
   Totals step(const Batch& batch, Index number, double lr, const std::function<void()>& inspect = {},
@@ -73,12 +75,18 @@ class Worker {
     std::vector<ModelChunk::Saved> saved;  // for each slice
   };
 
+  struct Graph {
+    CapturedGraph run;
+    std::map<Axes, Index> sent;  // which a replay does not count again
+  };
+
   BatchNeeds needs(Index batch_size) const;
   Range microbatch(Range replica, int number) const { return replica.share(job_.pipeline.microbatches, number); }
   Tensor mailbox(int number, int microbatch_number) const;
   void load(const Batch& batch);
   void prefetch(const Loader& loader);
-  const CapturedGraph& captured_graph(const Batch& batch, bool training);
+  std::map<Axes, Index> counting(const std::function<void()>& work);  // returns the bytes that it has sent
+  void run_as_graph(const Batch& batch, bool training, const std::function<void()>& work);
   void execute(const Schedule& schedule, bool training);
   void run(const StageTask& task, bool training);
   std::vector<float> download_rows(const Tensor& results) const;
@@ -102,7 +110,9 @@ class Worker {
   std::vector<Tape> tapes_;
   std::vector<Stash> stashes_;
   std::vector<Tensor> mailboxes_;
-  std::map<std::tuple<Index, const std::byte*, bool>, CapturedGraph> graphs_;  // last: they may refer to the groups
+  std::map<Axes, Index> sent_;  // by the last step or evaluation of a batch
+  bool autotunes_ = false;
+  std::map<std::tuple<Index, const std::byte*, bool>, Graph> graphs_;  // last: they may refer to the groups
 };
 
 }  // namespace vit

@@ -11,7 +11,8 @@ using Hosts = std::vector<Index>;  // for each rank, a number that stands for it
 // Where a job's ranks run.
 struct Placement {
   bool on_gpus = false;
-  Hosts hosts;  // empty if there is only one
+  Hosts hosts;              // empty if there is only one
+  Index logit_rows = 8192;  // how many a GPU computes at once in a language model's head, unless its memory is short
 };
 
 // Hosts that are filled one after another, as mpirun and srun do by default.

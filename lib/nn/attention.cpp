@@ -1,12 +1,13 @@
 #include "lib/nn/attention.hpp"
 
 #include <cmath>
+#include <stdexcept>
 
 namespace vit {
 namespace {
 
 // The angles are those of `tokens`, which are positions in the whole sample.
-Rope make_rope(Context& context, const AttentionSpec& spec, Range tokens) {
+Tensor rope_angles(Context& context, const AttentionSpec& spec, Range tokens) {
   if (spec.rope_frequencies.empty()) return {};
   const auto angles = [tokens, frequencies = spec.rope_frequencies] {
     std::vector<float> values;
@@ -17,9 +18,7 @@ Rope make_rope(Context& context, const AttentionSpec& spec, Range tokens) {
     }
     return values;
   };
-  return {.x = {.stride = (spec.group + 2) * spec.head_dim},
-          .count = spec.group + 1,  // the query heads, and K
-          .angles = context.constants.table("rope", tokens.size(), spec.head_dim, angles)};
+  return context.constants.table("rope", tokens.size(), spec.head_dim, angles);
 }
 
 }  // namespace
@@ -34,11 +33,18 @@ AttentionBranch::AttentionBranch(Context& context, StreamShape stream, const Att
           context, {qkv_.plan().y, spec.key_heads, spec.head_dim, tokens_, tokens_, spec.group, spec.causal})),
       out_(context, stream, spec.out, {spec.key_heads, spec.group * spec.head_dim}),
       probability_dropout_(context, stream, spec.probability_dropout),
-      rope_(make_rope(context, spec, context.place.shard(tokens_, qkv_.plan().y.tokens))) {}
+      angles_(rope_angles(context, spec, context.place.shard(tokens_, qkv_.plan().y.tokens))) {
+  if (spec.group > 1 && !angles_.given()) throw std::logic_error("only RoPE's pass takes grouped heads apart");
+}
 
-void AttentionBranch::rotate(const Tensor& qkv, bool inverse) const {
-  if (rope_.angles.given() && qkv.size() > 0)
-    context_.run(Rope{{qkv, 0, rope_.x.stride}, rope_.count, rope_.angles, inverse});
+// Turns the matmul's result into attention's operands, or their gradients back. Grouped heads move in the same pass.
+void AttentionBranch::rotate(const Tensor& qkv, const Projections& operands, bool inverse) const {
+  if (!angles_.given() || qkv.size() == 0) return;
+  const AttentionPlan& plan = attention_->plan();
+  const Index width = plan.query_width() + 2 * plan.head_dim;
+  const Qkv fused{{qkv, 0, width}, {qkv, plan.query_width(), width}, {qkv, width - plan.head_dim, width}};
+  const Qkv apart = plan.views(operands);
+  context_.run(Rope{inverse ? apart : fused, inverse ? fused : apart, plan.group, angles_, inverse});
 }
 
 AttentionBranch::Saved AttentionBranch::forward(const Pass& pass, const Tensor& stream) const {
@@ -47,9 +53,13 @@ AttentionBranch::Saved AttentionBranch::forward(const Pass& pass, const Tensor& 
   const Rows rows{pass.samples, tokens_};
   Saved saved{.norm = norm_.forward(stream, pass.tape)};
   saved.input = qkv_.input(rows, saved.norm.y, pass.tape);
-  const Tensor qkv = qkv_.forward(rows, saved.input, attention_->saves_qkv() ? pass.tape : scratch, context_.compute);
-  rotate(qkv, false);
-  saved.attention = attention_->forward(pass.samples, {qkv, qkv}, probability_dropout_.during(pass), pass.tape);
+  const AttentionPlan& plan = attention_->plan();
+  Arena& home = attention_->saves_qkv() ? pass.tape : scratch;
+  const Tensor qkv = qkv_.forward(rows, saved.input, plan.is_fused() ? home : scratch, context_.compute);
+  const auto take = [&](Index width) { return home.take(qkv.rows, qkv.cols / (plan.group + 2) * width, qkv.dtype); };
+  const Projections operands = plan.is_fused() ? Projections{qkv, qkv} : Projections{take(plan.group), take(2)};
+  rotate(qkv, operands, false);
+  saved.attention = attention_->forward(pass.samples, operands, probability_dropout_.during(pass), pass.tape);
   saved.out = out_.save(pass, tokens_, saved.attention.out);
   out_.add_to(pass, tokens_, saved.out, stream);
   return saved;
@@ -60,10 +70,13 @@ void AttentionBranch::backward(const Pass& pass, const Saved& saved, const Copy&
   const Arena::Scope scope(context_.scratch());
   const Rows rows{pass.samples, tokens_};
   const Tensor d_mixed = out_.backward(pass, tokens_, saved.out, d_stream, gradient);
-  const Tensor d_qkv = attention_->backward(saved.attention, d_mixed).keys;
-  rotate(d_qkv, true);
+  const auto [d_queries, d_keys] = attention_->backward(saved.attention, d_mixed);
+  const Tensor d_qkv = attention_->plan().is_fused()
+                           ? d_keys
+                           : context_.scratch().take(d_keys.rows, d_queries.cols + d_keys.cols, d_keys.dtype);
+  rotate(d_qkv, {d_queries, d_keys}, true);
   const Tensor d_normed = qkv_.backward(rows, saved.input, d_qkv, context_.compute, pass.stash);
-  norm_.backward(saved.norm, d_normed, d_stream);
+  norm_.backward(saved.norm, d_normed, d_stream, pass.next);
 }
 
 }  // namespace vit

@@ -11,7 +11,7 @@ struct AttentionSpec {
   DenseSpec qkv;  // each key head's columns hold its query heads, then K, and then V
   BranchOutputSpec out;
   Index key_heads;
-  Index group = 1;  // query heads for each key head
+  Index group = 1;  // query heads for each key head; more than one needs a rotary embedding
   Index head_dim;
   bool causal = false;
   std::vector<double> rope_frequencies;  // with a rotary embedding: each pair's angle for each position, in radians
@@ -39,7 +39,7 @@ class AttentionBranch {
   void backward(const Pass& pass, const Saved& saved, const Copy& gradient, const Tensor& d_stream) const;
 
  private:
-  void rotate(const Tensor& qkv, bool inverse) const;
+  void rotate(const Tensor& qkv, const Projections& operands, bool inverse) const;
 
   Context& context_;
   Range tokens_;
@@ -48,7 +48,7 @@ class AttentionBranch {
   std::unique_ptr<SelfAttention> attention_;
   BranchOutput out_;
   DropoutSite probability_dropout_;
-  Rope rope_;  // without its operand, and without angles if there is no rotary embedding
+  Tensor angles_;  // of the rotary embedding, if there is one
 };
 
 }  // namespace vit

@@ -28,6 +28,10 @@ class Block final : public Layer {
     attention_.backward(pass, attention, gradient, d_stream);
   }
 
+  std::optional<Copy> gradient_operation(const Pass& pass) const override {
+    return mlp_.gradient_operation(pass, tokens_);
+  }
+
  private:
   struct Saved {
     AttentionBranch::Saved attention;

@@ -30,6 +30,7 @@ class BranchOutput {
   BranchOutput(Context& context, StreamShape stream, const BranchOutputSpec& spec, const Split& inputs);
 
   const MatmulPlan& plan() const { return dense_.plan(); }
+  const DropoutSite& dropout() const { return dropout_; }
 
   // Forward has two parts, because backward needs only the first.
   Saved save(const Pass& pass, Range tokens, const Tensor& x) const;

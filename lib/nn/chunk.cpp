@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <utility>
 
 namespace vit {
 
@@ -26,12 +27,23 @@ void ModelChunk::forward(const Pass& pass, const Tensor& stream, Saved& saved) c
   }
 }
 
+// One buffer serves all the gradients that layers hand on, since each has read its own before it writes the next.
 void ModelChunk::backward(const Pass& pass, const Tensor& d_stream, Saved& saved) const {
+  const Arena::Scope scope(context_.scratch());
+  Tensor handed;
+  Pass own = pass;
   for (std::size_t i = layers_.size(); i-- > 0;) {
     const auto& [layer, is_frozen, is_recomputed] = layers_[i];
     if (is_frozen) return;  // and so are all before it
     if (is_recomputed) layer->recompute(on_replay(pass), saved[i].input, saved[i].record);
-    layer->backward(pass, saved[i].record, d_stream);
+    own.gradient = std::exchange(own.next, {});
+    const bool hands_on = i > 0 && !layers_[i - 1].is_frozen && layer->gradient_operation(pass);
+    if (const auto next = hands_on ? layers_[i - 1].layer->gradient_operation(pass) : std::nullopt) {
+      if (!handed.given()) handed = context_.scratch().take(d_stream.rows, d_stream.cols, context_.compute);
+      own.next = *next;
+      own.next.to = handed;
+    }
+    layer->backward(own, saved[i].record, d_stream);
   }
 }
 

@@ -20,9 +20,15 @@ Tensor DropoutSite::branch_gradient(const Pass& pass, Range tokens, const Tensor
   return copy.to;
 }
 
+std::optional<Copy> DropoutSite::branch_gradient_operation(const Pass& pass, Range tokens) const {
+  if (!dropout_.active() && !drop_path_.active() && context_.compute == DType::f32) return std::nullopt;
+  return operation(pass, tokens, {}, {});
+}
+
 Copy DropoutSite::branch_gradient_operation(const Pass& pass, Range tokens, const Tensor& d_stream) const {
-  if (!dropout_.active() && !drop_path_.active() && context_.compute == d_stream.dtype) return {};
-  return operation(pass, tokens, {}, context_.scratch().take(d_stream.rows, d_stream.cols, context_.compute));
+  std::optional<Copy> copy = branch_gradient_operation(pass, tokens);
+  if (copy) copy->to = context_.scratch().take(d_stream.rows, d_stream.cols, context_.compute);
+  return copy.value_or(Copy{});
 }
 
 }  // namespace vit

@@ -29,7 +29,10 @@ class DropoutSite {
   // The gradient of a branch that was added to the stream, in the compute type.
   Tensor branch_gradient(const Pass& pass, Range tokens, const Tensor& d_stream) const;
 
-  // The operation that gives that gradient, in scratch. It is left empty if the stream's own gradient serves.
+  // The operation that gives that gradient, without its tensors. There is none if the stream's own gradient serves.
+  std::optional<Copy> branch_gradient_operation(const Pass& pass, Range tokens) const;
+
+  // The same into scratch, or an empty one.
   Copy branch_gradient_operation(const Pass& pass, Range tokens, const Tensor& d_stream) const;
 
  private:

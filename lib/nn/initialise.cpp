@@ -3,6 +3,8 @@
 #include <cmath>
 #include <numbers>
 
+#include "lib/parallel/transpose.hpp"
+
 namespace vit {
 namespace {
 
@@ -25,28 +27,37 @@ std::array<float, 4> normals(const RandomWords& words) {
   return out;
 }
 
+// The values of a part of a matrix that has `all_cols` columns.
+std::vector<float> drawn(const ParameterSpec& spec, const RandomStream& random, Range rows, Range cols,
+                         Index all_cols) {
+  std::vector<float> values(rows.size() * cols.size(), spec.initial.mean);
+  if (spec.initial.deviation == 0) return values;
+  const std::uint32_t name = hash(spec.name);
+  auto out = values.begin();
+  std::array<float, 4> draws{};
+  for (Index row = rows.begin; row < rows.end; ++row) {
+    for (Index col = cols.begin; col < cols.end; ++col) {
+      const Index element = row * all_cols + col;
+      if (col == cols.begin || element % 4 == 0) draws = normals(random.draw(name, element / 4));
+      *out += draws[element % 4] * static_cast<float>(spec.initial.deviation);
+      if (spec.initial.fixed) *out = spec.initial.fixed(row, col).value_or(*out);
+      ++out;
+    }
+  }
+  return values;
+}
+
 }  // namespace
 
 void initialise(Parameters& parameters, std::uint64_t seed) {
   const RandomStream random{seed, Purpose::initial_weights};
   for (const Parameter& parameter : parameters.all()) {
     const ParameterSpec& spec = parameter.spec;
-    std::vector<float> values(parameter.value.size(), spec.initial.mean);
-    if (spec.initial.deviation > 0) {
-      const std::uint32_t name = hash(spec.name);
-      auto out = values.begin();
-      std::array<float, 4> draws{};
-      for (Index row = parameter.rows.begin; row < parameter.rows.end; ++row) {
-        for (Index col = parameter.cols.begin; col < parameter.cols.end; ++col) {
-          const Index element = row * spec.cols.size() + col;
-          if (col == parameter.cols.begin || element % 4 == 0) draws = normals(random.draw(name, element / 4));
-          *out += draws[element % 4] * static_cast<float>(spec.initial.deviation);
-          if (spec.initial.fixed) *out = spec.initial.fixed(row, col).value_or(*out);
-          ++out;
-        }
-      }
-    }
-    parameters.set(parameter, values);
+    const Range down = parameter.rows;
+    const Range across = parameter.cols;
+    parameters.set(parameter, spec.initial.by_column ? transpose(drawn(spec, random, across, down, spec.rows.size()),
+                                                                 across.size(), down.size())
+                                                     : drawn(spec, random, down, across, spec.cols.size()));
   }
 }
 

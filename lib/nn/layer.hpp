@@ -29,6 +29,8 @@ struct Pass {
   bool training;
   Arena& tape;             // holds what forward saves for backward
   Stash* stash = nullptr;  // in backward: takes the weight gradients, if they are put off
+  Copy gradient;           // in backward: this layer's `gradient_operation`, if the later layer has run it
+  Copy next;               // likewise the earlier layer's, which this one is to run
 };
 
 // A step on the residual stream. Forward changes the stream in place, and backward changes its gradient in place.
@@ -49,6 +51,10 @@ class Layer {
   virtual void recompute(const Pass& pass, const Tensor& stream, std::any& saved) const {
     forward(pass, stream, saved);
   }
+
+  // The copy of d_stream that backward starts from, rounded or with dropout, without its tensors. Of two neighbours
+  // that have one, the later runs the earlier's as it writes d_stream, which saves a pass over memory.
+  virtual std::optional<Copy> gradient_operation(const Pass& /*pass*/) const { return std::nullopt; }
 
   // Of these samples, the ones whose `Inputs::bytes` this rank reads.
   virtual Range inputs_of(Range /*samples*/) const { return {}; }

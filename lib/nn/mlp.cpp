@@ -1,13 +1,24 @@
 #include "lib/nn/mlp.hpp"
 
 namespace vit {
+namespace {
+
+// The hidden units, each `columns` wide. A wide layer is shared out in eights, which keeps every rank's matmuls aligned
+// to 16 bytes at the cost of at most 2% in balance.
+Split hidden_units(const Context& context, Index width, Index columns) {
+  const Index unit = width % 8 == 0 && width >= Index{400} * context.place.mesh().size(tensor_axes()) ? 8 : 1;
+  return {width / unit, unit * columns};
+}
+
+}  // namespace
 
 MlpBranch::MlpBranch(Context& context, StreamShape stream, const MlpSpec& spec)
     : context_(context),
       gelu_(spec.gelu),
       norm_(context, spec.norm, residual_layout(context.place), stream.features),
-      up_(make_dense(context, spec.up, Half::first, {stream.features}, {spec.width, spec.gelu ? 1 : 2})),
-      down_(context, stream, spec.down, {spec.width}) {}
+      up_(make_dense(context, spec.up, Half::first, {stream.features},
+                     hidden_units(context, spec.width, spec.gelu ? 1 : 2))),
+      down_(context, stream, spec.down, hidden_units(context, spec.width, 1)) {}
 
 MlpBranch::Saved MlpBranch::activate(const Pass& pass, Range tokens, const Tensor& stream) const {
   const Rows rows{pass.samples, tokens};
@@ -33,8 +44,8 @@ void MlpBranch::backward(const Pass& pass, Range tokens, const Saved& saved, con
 }
 
 Tensor MlpBranch::backward_to_hidden(const Pass& pass, Range tokens, const Saved& saved, const Tensor& d_stream) const {
-  const Tensor gradient =
-      down_.backward(pass, tokens, saved.down, d_stream, {}, gelu_ ? GeluBackward{*gelu_, saved.hidden} : Epilogue{});
+  const Tensor gradient = down_.backward(pass, tokens, saved.down, d_stream, pass.gradient,
+                                         gelu_ ? GeluBackward{*gelu_, saved.hidden} : Epilogue{});
   if (gelu_) return gradient;
   context_.run(SwiGluBackward{saved.hidden, gradient, saved.hidden});
   return saved.hidden;

@@ -31,6 +31,10 @@ class MlpBranch {
     down_.add_to(pass, tokens, saved.down, stream);
   }
 
+  std::optional<Copy> gradient_operation(const Pass& pass, Range tokens) const {  // as in Layer
+    return down_.dropout().branch_gradient_operation(pass, tokens);
+  }
+
   // `next` reads the new d_stream in the same pass over memory: see LayerNormBackward::branch.
   void backward(const Pass& pass, Range tokens, const Saved& saved, const Tensor& d_stream, const Copy& next) const;
 

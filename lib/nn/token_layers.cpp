@@ -7,17 +7,16 @@ namespace vit {
 namespace {
 
 VocabularyTable make_table(Context& context, const TableSpec& spec, Index features, bool in_head) {
-  const MatmulPlan plan(context.place, mode_roles(context.place.mesh(), Half::first), {features}, {spec.vocabulary});
-  ParameterSpec weight = plan.weight_spec(spec.name);
+  ParameterSpec weight = VocabularyTable::spec(context.place, spec.name, spec.vocabulary, features);
   weight.initial.deviation = spec.deviation;
   weight.tied = spec.tied;
   weight.in_head = in_head;
-  return {context, plan, context.parameters.add(std::move(weight))};
+  return {context, context.parameters.add(std::move(weight))};
 }
 
 // Those of the rows that this rank multiplies.
 const Sample* samples_of(const Context& context, const VocabularyTable& table, const Pass& pass) {
-  return pass.inputs.from(context.place.shard(pass.samples, table.plan().multiplied.samples).begin);
+  return pass.inputs.from(context.place.shard(pass.samples, table.multiplied().samples).begin);
 }
 
 class TokenEmbedding final : public Layer {
@@ -29,7 +28,7 @@ class TokenEmbedding final : public Layer {
         table_(make_table(context, spec.table, spec.stream.features, false)),
         dropout_(context, spec.stream, spec.dropout) {
     if (spec.positions == 0) return;
-    const Layout& layout = table_.plan().x;
+    const Layout layout = residual_layout(context.place);
     positions_.emplace(context, spec.stream,
                        context.parameters.add({.name = spec.positions_name,
                                                .kind = ParameterSpec::Kind::embedding,

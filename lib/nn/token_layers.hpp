@@ -6,7 +6,7 @@
 
 namespace vit {
 
-// A vector for each token of the vocabulary. Hugging Face stores it as [vocabulary, features].
+// A vector for each token of the vocabulary.
 struct TableSpec {
   std::string name;
   Index vocabulary;
@@ -33,7 +33,7 @@ struct TokenHeadSpec {
 // stream = dropout(table[token] + positions).
 std::unique_ptr<Layer> make_token_embedding(Context& context, const TokenEmbeddingSpec& spec);
 
-// The cross-entropy of each next token, with logits = norm(stream) table.
+// The cross-entropy of each next token, with logits = norm(stream) table'.
 std::unique_ptr<Layer> make_token_head(Context& context, const TokenHeadSpec& spec);
 
 }  // namespace vit

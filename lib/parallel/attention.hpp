@@ -6,8 +6,8 @@
 
 namespace vit {
 
-// The results of the projections. If all tokens are queries, both are one tensor, in which each key head's columns
-// hold its query heads, K and V. Otherwise the first holds the query heads, and the second K and V.
+// Attention's operands. If they are fused, both are one tensor, in which each key head's columns hold its Q, K and V.
+// Otherwise the first holds the query heads, and the second K and V.
 struct Projections {
   Tensor queries;
   Tensor keys;
@@ -24,7 +24,8 @@ struct AttentionPlan {
   Index group = 1;  // query heads for each key head
   bool causal = false;
 
-  bool is_fused() const { return queries == tokens; }
+  // cuDNN needs one stride from query head to query head, so no K or V may lie between groups.
+  bool is_fused() const { return queries == tokens && group == 1; }
 
   // Columns for each key head: of its query heads, and of the tensor that holds its K and V.
   Index query_width() const { return group * head_dim; }
@@ -49,6 +50,8 @@ class SelfAttention {
   SelfAttention(const SelfAttention&) = delete;
   SelfAttention& operator=(const SelfAttention&) = delete;
   virtual ~SelfAttention() = default;
+
+  const AttentionPlan& plan() const { return plan_; }
 
   virtual bool saves_qkv() const = 0;  // whether the projections must last until backward
   virtual Saved forward(Range samples, const Projections& qkv, const Dropout& dropout, Arena& tape) = 0;

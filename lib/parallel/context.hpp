@@ -47,6 +47,9 @@ struct Context {
   }
   void run(Group& group, const Collective& collective) { wait(group, group.start(collective)); }
 
+  // A CPU keeps logits and convolved images in f32, while they are in its caches. A GPU would move twice the bytes.
+  DType result_type() const { return on_gpu ? compute : DType::f32; }
+
   // For the running slice's tensors that do not outlive a layer's forward or backward.
   Arena& scratch() { return scratches[slices.index()]; }
 
@@ -58,7 +61,9 @@ struct Context {
   Gatherer gatherer{backend, parameters};
   Scatterer scatterer{backend, parameters};
   DType compute;  // of the operands of matmuls
-  Fibers slices;  // of the microbatch: see slices.hpp
+  bool on_gpu = false;
+  Index logit_rows = 0;  // as in Placement
+  Fibers slices;         // of the microbatch: see slices.hpp
   std::vector<Arena> scratches;
   Storage storage;
   Constants constants{backend, storage};

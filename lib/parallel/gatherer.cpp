@@ -23,7 +23,7 @@ void Gatherer::allocate(Storage& storage, bool keep) {
   }
   for (const Parameter& parameter : parameters_.all()) {
     if (parameter.spec.kind == ParameterSpec::Kind::matrix)
-      kept_[&parameter] = {storage.take(parameter.split(level_).rows, parameter.cols.size(), parameters_.compute())};
+      kept_[&parameter] = {storage.take(1, parameter.room(parameter.split(level_).rows), parameters_.compute())};
   }
 }
 

@@ -30,13 +30,15 @@ Tensor Linear::forward(const Rows& rows, const Input& x, Arena& home, DType dtyp
   {
     const Arena::Scope operands(context_.scratch());
     const Tensor gathered_x = x_.finish_gather(start_gather(rows, x));
+    const bool biased = bias_ != nullptr && plan_.adds_bias;
     multiply(context_,
              {.a = gathered_x,
               .b = weight_.operand(),
               .out = term,
-              .bias = bias_ != nullptr && plan_.adds_bias ? bias_->value : Tensor{},
+              .bias = biased ? bias_->value : Tensor{},
               .b_is_weight = weight_.is_stored(),
-              .epilogue = y_.is_local() ? epilogue : Epilogue{}},
+              .epilogue = y_.is_local() ? epilogue : Epilogue{},
+              .rounded_bias = biased ? bias_->operand : Tensor{}},
              window_);
   }
   if (!y_.is_local()) complete(y_.finish_reduce(y_.start_reduce(rows, term, y)), y, epilogue);
@@ -80,6 +82,7 @@ void Linear::backward_weight(const Tensor& gathered_x, const Tensor& gathered_dy
   // Ranks that split K each work out the bias's gradient, and must agree to the bit. A matmul cannot do that for them,
   // because its order of summing depends on its shape and on the number of threads.
   if (bias_ != nullptr && !y_.is_local()) context_.run(ColumnSum{gathered_dy, bias_->grad});
+  const bool sums = bias_ != nullptr && y_.is_local();
   const auto [dw, accumulate] = weight_.open_gradient();
   multiply(context_,
            {.a = gathered_x,
@@ -87,7 +90,8 @@ void Linear::backward_weight(const Tensor& gathered_x, const Tensor& gathered_dy
             .out = dw,
             .transpose_a = true,
             .accumulate = accumulate,
-            .b_sums = bias_ != nullptr && y_.is_local() ? bias_->grad : Tensor{}},
+            .b_sums = sums ? bias_->grad : Tensor{},
+            .b_sums_are_zero = sums && context_.parameters.is_first_gradient(*bias_)},
            window_);
   weight_.close_gradient();
 }

@@ -13,8 +13,7 @@ class Stash;
 
 // The one sharded matmul, Y = X W + b. Its plan makes it 1D, 2D, 2.5D or 3D.
 // X and dY are in the compute type. Tensors are the rank's shards, in the layouts that the plan gives, and `rows` are
-// the whole microbatch's, those of Y. With a window it is a convolution, whose tokens are positions, and whose Y and dX
-// are f32.
+// the whole microbatch's, those of Y. With a window it is a convolution, whose tokens are positions.
 class Linear {
  public:
   // A shard of X as the rank stores it, which is gathered for each use, or else as it multiplies it.

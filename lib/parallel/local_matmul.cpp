@@ -14,7 +14,7 @@ Tensor widened(Context& context, const Tensor& operand) {
 
 void multiply(Context& context, const MatMul& matmul, const std::optional<ConvGeometry>& window) {
   if (!window) return context.run(matmul);
-  assert(matmul.out.dtype == DType::f32 && (matmul.transpose_a || !matmul.accumulate));
+  assert(matmul.transpose_a || !matmul.accumulate);
   if (matmul.transpose_a && !matmul.accumulate) context.run(Zero{matmul.out});  // a convolution always adds to dW
   using enum Convolve::Result;
   const Arena::Scope scope(context.scratch());
@@ -24,7 +24,6 @@ void multiply(Context& context, const MatMul& matmul, const std::optional<ConvGe
                 : matmul.transpose_b ? Convolve{.result = dx, .x = matmul.out, .w = b, .y = a}
                                      : Convolve{.result = y, .x = a, .w = b, .y = matmul.out, .bias = matmul.bias};
   op.window = *window;
-  op.rounded = context.compute != DType::f32;
   context.run(op);
   if (matmul.b_sums.given()) context.run(ColumnSum{matmul.b, matmul.b_sums});
   run_epilogue(matmul.epilogue, matmul.out, [&](const Op& epilogue) { context.run(epilogue); });

@@ -13,8 +13,10 @@ void Loss::run(const Tensor& logits, const Sample* samples, double smoothing, co
   const Arena::Scope scope(context_.scratch());
   const Collective gathering =
       all_gather(context_.scratch().take(parts_.size() * logits.rows, kSummaryCols, DType::f32), 1);
-  context_.run(SummariseLogits{logits, samples, classes_.begin, parts_.piece(gathering)});
-  parts_.run(gathering);
+  if (parts_.size() > 1) {
+    context_.run(SummariseLogits{logits, samples, classes_.begin, parts_.piece(gathering)});
+    parts_.run(gathering);
+  }
   context_.run(CrossEntropy{.logits = logits,
                             .samples = samples,
                             .first_class = classes_.begin,
@@ -23,7 +25,8 @@ void Loss::run(const Tensor& logits, const Sample* samples, double smoothing, co
                             .smoothing = static_cast<float>(smoothing),
                             .state = context_.state.row<StepState>(0),
                             .totals = counts_ ? context_.totals.row<Totals>(0) : nullptr,
-                            .d_logits = d_logits});
+                            .d_logits = d_logits,
+                            .summarises = parts_.size() == 1});
 }
 
 }  // namespace vit

@@ -9,8 +9,8 @@ class Loss {
  public:
   Loss(Context& context, const Layout& layout, Index classes);
 
-  // Adds to the totals, and writes the logits' gradient. `samples` are those of the logits' rows. Other slices get no
-  // turn, so a slice may call it any number of times.
+  // Adds to the totals, and writes the logits' gradient if that is given. `samples` are those of the logits' rows.
+  // Other slices get no turn, so a slice may call it any number of times.
   void run(const Tensor& logits, const Sample* samples, double smoothing, const Tensor& d_logits) const;
 
  private:

@@ -18,6 +18,7 @@ struct Initial {
   float mean = 0;
   double deviation = 0;
   FixedElements fixed;
+  bool by_column = false;  // the draws are numbered down the columns, and not along the rows
 };
 
 // How a parameter is stored in a Hugging Face folder.
@@ -52,7 +53,7 @@ struct LayerTraits {
 };
 
 struct ParameterSpec {
-  // A matrix is the [K, N] operand of a matmul, so it is rounded to the compute type and ZeRO splits it. An embedding
+  // A matrix is the weight of a matmul, so it is rounded to the compute type and ZeRO splits it. An embedding
   // is added to the stream in f32. A vector is one row.
   enum class Kind : std::uint8_t { matrix, embedding, vector };
 
@@ -67,6 +68,7 @@ struct ParameterSpec {
   bool decays = kind == Kind::matrix;  // its optimizer group: whether weight decay applies
   bool tied = false;                   // the model's first and last layers both declare it, and share it
   bool in_head = false;                // it belongs to the matmul that gives the logits
+  Index row_multiple = 1;              // a matmul may round its rows up to this, so their memory has room for that
 
   // `Parameters::add` sets these three.
   Training training;

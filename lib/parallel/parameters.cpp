@@ -10,7 +10,7 @@ constexpr Index kBucketElements = Index{1} << 20U;  // 4 MiB hides a message's l
 
 // Keeps each parameter aligned in bf16 too. The gaps hold zeros, which every optimizer leaves zero.
 Index padded_size(const Parameter& parameter) {
-  return round_up(parameter.rows.size() * parameter.cols.size(), kAlignment / 2);
+  return round_up(parameter.room(parameter.rows.size()), kAlignment / 2);
 }
 
 Tensor flat(const Tensor& tensor) { return tensor.reshaped(1, tensor.size()); }
@@ -63,7 +63,7 @@ Index Parameters::largest_matrix(Level level) const {
   Index largest = 0;
   for (const Parameter& parameter : parameters_) {
     if (parameter.spec.kind == ParameterSpec::Kind::matrix)
-      largest = std::max(largest, parameter.split(level).rows * parameter.cols.size());
+      largest = std::max(largest, parameter.room(parameter.split(level).rows));
   }
   return largest;
 }
@@ -113,7 +113,7 @@ void Parameters::add_bucket(std::span<Parameter* const> members) {
   bucket.uses = 0;
   bucket.value = values_.take(1, size, DType::f32);
   if (trains) bucket.grad = grads_.take(1, size, DType::f32);
-  if (bucket.matrices && compute_ != DType::f32) bucket.rounded = values_.take(1, size, compute_);
+  if (compute_ != DType::f32) bucket.rounded = values_.take(1, size, compute_);
   if (trains && bucket.matrices && bucket.summed->size() > 1) bucket.reduction = gradient_reduction(grads_, size);
 
   Index offset = 0;
@@ -133,7 +133,11 @@ void Parameters::add_bucket(std::span<Parameter* const> members) {
 // A matrix under ZeRO is a bucket of its own.
 void Parameters::add_sharded(Parameter& parameter) {
   const Index cols = parameter.cols.size();
-  parameter.operand = values_.take((keeps_operands() ? parameter.group_rows : parameter.rows).size(), cols, compute_);
+  const auto take = [&](Storage& storage, bool for_group, DType dtype) {
+    const Index rows = (for_group ? parameter.group_rows : parameter.rows).size();
+    return storage.take(1, parameter.room(rows), dtype).reshaped(rows, cols);
+  };
+  parameter.operand = take(values_, keeps_operands(), compute_);
   const Tensor own_operand = own_rows(parameter, parameter.operand);
   parameter.value = compute_ == DType::f32 ? own_operand : values_.take(own_operand.rows, cols, DType::f32);
 
@@ -145,8 +149,7 @@ void Parameters::add_sharded(Parameter& parameter) {
   sharded_.push_back(&parameter);
   if (bucket.training.frozen) return;
 
-  parameter.accumulator =
-      grads_.take((keeps_accumulators() ? parameter.group_rows : parameter.rows).size(), cols, DType::f32);
+  parameter.accumulator = take(grads_, keeps_accumulators(), DType::f32);
   parameter.grad = own_rows(parameter, parameter.accumulator);
   bucket.grad = flat(parameter.grad);
   if (zero_stage_ == 1 || bucket.summed->size() > 1)
@@ -182,6 +185,7 @@ void Parameters::refresh_compute_weights(Changed changed) {
 
 void Parameters::expect_gradients(int microbatches) {
   for (Bucket& bucket : buckets_) bucket.awaited = bucket.uses * microbatches;
+  begun_.clear();
 }
 
 // In ZeRO stage 1, the reduce-scatter over `sharding` comes before the all-reduce.

@@ -2,6 +2,7 @@
 
 #include <array>
 #include <deque>
+#include <set>
 #include <span>
 #include <string>
 #include <vector>
@@ -42,6 +43,7 @@ struct Parameter {
   int uses = 1;  // how many of this rank's layers add to its gradient for each microbatch
 
   const RowSplit& split(Level level) const { return splits.at(static_cast<std::size_t>(level)); }
+  Index room(Index some_rows) const { return round_up(some_rows, spec.row_multiple) * cols.size(); }  // in elements
 };
 
 // One kind of state that training keeps for every parameter, such as the weights or Adam's mean.
@@ -100,6 +102,7 @@ class Parameters {
   void expect_gradients(int microbatches);
   void note_gradient(const Parameter& matrix);
   void reduce_gradients();
+  bool is_first_gradient(const Parameter& parameter) { return begun_.insert(&parameter).second; }  // of this step
 
  private:
   void add_bucket(std::span<Parameter* const> members);
@@ -123,6 +126,7 @@ class Parameters {
   std::deque<Parameter> parameters_;
   std::vector<const Parameter*> sharded_;
   std::vector<Bucket> buckets_;
+  std::set<const Parameter*> begun_;
 };
 
 }  // namespace vit

@@ -23,7 +23,7 @@ class RingAttention final : public SelfAttention {
     const Arena::Scope scope(scratch);
     const AttentionShape shape = shape_of(samples);
     const Tensor keys = balance(given.keys, shape, tape);
-    const Tensor queries = plan_.is_fused() ? keys : given.queries;
+    const Tensor queries = plan_.is_fused() ? keys : balance(given.queries, shape, tape);
     const Attention whole{.shape = shape,
                           .dropout = dropout,
                           .qkv = plan_.views({queries, keys}),
@@ -79,7 +79,7 @@ class RingAttention final : public SelfAttention {
           Copy{.from = by_head(block(d_keys, shape, sep_.size()), pair_width()), .to = columns(views.k, pair_width())});
     }
     const Tensor d_keys = unbalance(d_qkv.keys, shape, scratch);
-    return {plan_.is_fused() ? d_keys : d_qkv.queries, d_keys};
+    return {plan_.is_fused() ? d_keys : unbalance(d_qkv.queries, shape, scratch), d_keys};
   }
 
  private:

@@ -1,90 +1,153 @@
 #include "lib/parallel/vocabulary.hpp"
 
-#include <utility>
-
 namespace vit {
+namespace {
 
-VocabularyTable::VocabularyTable(Context& context, MatmulPlan plan, const Parameter& weight)
+// The head's matmuls round a rank's tokens up to this, which aligns each row of logits to 16 bytes. The table's spare
+// rows hold finite values, and their logits get a gradient of zero.
+constexpr Index kTokenMultiple = 8;
+
+MatmulPlan first_matmul(const Place& place, Index features) {
+  return {place, mode_roles(place.mesh(), Half::first), {features}, {}};
+}
+
+Axes vocabulary_axes(const Place& place, const MatmulPlan& plan) {
+  return place.mesh().canonical(plan.w_rows.axes - plan.w_split + plan.w_cols.axes);
+}
+
+Tensor with_spare_rows(const Tensor& table) {
+  return {table.data, table.dtype, round_up(table.rows, kTokenMultiple), table.cols};
+}
+
+}  // namespace
+
+ParameterSpec VocabularyTable::spec(const Place& place, const std::string& name, Index vocabulary, Index features) {
+  const MatmulPlan plan = first_matmul(place, features);
+  return {.name = name,
+          .kind = ParameterSpec::Kind::matrix,
+          .rows = {vocabulary, 1, vocabulary_axes(place, plan) + plan.w_split, plan.w_rows.inner},
+          .cols = {features},
+          .summed = plan.w_whole,
+          .gathered = plan.w_split,
+          .initial = {.by_column = true},
+          .hub = {.transposed = false},
+          .row_multiple = kTokenMultiple};
+}
+
+VocabularyTable::VocabularyTable(Context& context, const Parameter& weight)
     : context_(context),
-      plan_(std::move(plan)),
-      tokens_(context.place.shard(plan_.w_cols)),
+      plan_(first_matmul(context.place, weight.spec.cols.size())),
+      features_(weight.spec.cols.size()),
+      vocabulary_{weight.spec.rows.size(), 1, vocabulary_axes(context.place, plan_)},
+      tokens_(context.place.shard(vocabulary_)),
       weight_(context, weight),
-      x_(context, plan_.multiplied, plan_.x_exchange),
-      terms_(context.groups.over(plan_.y_exchange.axes())),
-      loss_(context, {plan_.multiplied.samples, plan_.multiplied.tokens, plan_.w_cols.axes}, plan_.w_cols.size()) {}
+      loss_(context, {plan_.multiplied.samples, plan_.multiplied.tokens, vocabulary_.axes}, vocabulary_.size()) {
+  const auto features_under = [&](const Axes& axes) { return context.place.shard({0, features_}, axes).size(); };
+  for (Axes axes = plan_.x.features; !axes.empty(); axes.pop_back()) {
+    const UnsplitOperand inner{.on_features = {axes.back()}, .units = features_under(axes - Axes{axes.back()})};
+    hops_.push_back({{context, plan_.x, inner}, features_under(axes)});
+  }
+  UnsplitOperand rows = plan_.x_exchange;
+  rows.on_features = {};
+  rows.units = features_;
+  hops_.push_back({{context, plan_.multiplied, rows}, features_});
+}
 
-Tensor VocabularyTable::take_x(const Rows& rows) const {
-  return context_.scratch().take(plan_.x.shard(context_.place, rows).size(), plan_.x_features.size(), context_.compute);
+Tensor VocabularyTable::gather(const Rows& rows, Tensor x) const {
+  for (const auto& [exchange, features] : hops_)
+    x = exchange.finish_gather(exchange.start_gather(rows, x, context_.scratch()));
+  return x;
+}
+
+// Where this rank's term of X or dX goes.
+Tensor VocabularyTable::take_term(const Rows& rows) const {
+  const bool wide = context_.parallel.reduce_activations_in_fp32 && !vocabulary_.axes.empty();
+  return context_.scratch().take(plan_.multiplied.shard(context_.place, rows).size(), features_,
+                                 wide ? DType::f32 : context_.compute);
+}
+
+Tensor VocabularyTable::reduce(const Rows& rows, Tensor term) const {
+  for (auto hop = hops_.rbegin(); hop != hops_.rend(); ++hop) {
+    const Tensor stored{.rows = plan_.x.shard(context_.place, rows).size(), .cols = hop->stored_features};
+    term = hop->exchange.finish_reduce(hop->exchange.start_reduce(rows, term, stored));
+  }
+  return term;
 }
 
 // One rank holds each token, and the others add zeros.
 Tensor VocabularyTable::look_up(const Rows& rows, const Sample* samples) const {
-  const Tensor x = take_x(rows);
-  const Tensor term = x_.term(rows, x);
+  const Tensor term = take_term(rows);
   context_.run(Lookup{weight_.operand(), samples, tokens_.begin, term});
-  return x_.finish_reduce(x_.start_reduce(rows, term, x));
+  return reduce(rows, term);
 }
 
 void VocabularyTable::look_up_backward(const Rows& rows, const Sample* samples, const Tensor& dx,
                                        Index padding_token) const {
   const Arena::Scope scope(context_.scratch());
-  const Tensor gathered = x_.finish_gather(x_.start_gather(rows, dx, context_.scratch()));
+  const Tensor gathered = gather(rows, dx);
   const auto [d_table, accumulate] = weight_.open_gradient();
   if (!accumulate) context_.run(Zero{d_table});
   context_.run(LookupBackward{gathered, samples, tokens_.begin, d_table, padding_token});
   weight_.close_gradient();
 }
 
-// The ranks that share some rows must cut them alike, so the largest share of the vocabulary decides.
-Index VocabularyTable::rows_at_once() const {
-  constexpr Index kMostLogits = Index{1} << 23U;
-  constexpr Index kLeastRows = 256;  // with fewer, reading the table and its gradient takes longer than the matmuls
-  const Index tokens = ceil_div(plan_.w_cols.size(), context_.place.mesh().size(plan_.w_cols.axes));
-  return std::max(kLeastRows, kMostLogits / tokens);
+// Each chunk reads the table twice and rewrites its gradient, so a GPU takes thousands of rows, while a CPU takes what
+// its caches hold. The ranks that share some rows must cut them alike, so the largest share of the vocabulary decides.
+// The number is even, and an evaluation's wider logits take half of it, so that they fit in the memory of training's.
+Index VocabularyTable::rows_at_once(Index rows, DType logits) const {
+  constexpr Index kCachedLogits = Index{1} << 23U;
+  constexpr Index kLeastCpuRows = 256;
+  const Index tokens = ceil_div(vocabulary_.size(), context_.place.mesh().size(vocabulary_.axes));
+  const Index most = std::max(context_.on_gpu ? context_.logit_rows : kLeastCpuRows, kCachedLogits / tokens);
+  return round_up(std::min(most, rows), 2) * size_of(context_.result_type()) / size_of(logits);
 }
 
 // Slices may have different numbers of chunks, so none gives the others a turn within the loop.
 Tensor VocabularyTable::predict(const Rows& rows, const Sample* samples, const Tensor& x, Gradients gradients,
                                 double smoothing) const {
   Arena& scratch = context_.scratch();
+  const bool evaluates = gradients == Gradients::none;
   const bool gives_dx = gradients == Gradients::table_and_x;
-  const bool trains = gradients != Gradients::none && !weight_.is_frozen();
-  const Tensor dx = gives_dx ? take_x(rows) : Tensor{};
-  const Tensor dx_term = gives_dx ? x_.term(rows, dx) : Tensor{};
+  const bool trains = !evaluates && !weight_.is_frozen();
+  const Tensor dx_term = gives_dx ? take_term(rows) : Tensor{};
   {
     const Arena::Scope scope(scratch);
-    const Tensor gathered = x_.finish_gather(x_.start_gather(rows, x, scratch));
-    const Tensor table = weight_.operand();
+    const Tensor gathered = gather(rows, x);
+    const Tensor table = with_spare_rows(weight_.operand());
     const auto [d_table, accumulate] = trains ? weight_.open_gradient() : Scatterer::Target{{}, true};
     if (gathered.rows == 0 && !accumulate) context_.run(Zero{d_table});
-    const Index step = rows_at_once();
+
+    const DType dtype = evaluates ? DType::f32 : context_.result_type();
+    const Index step = rows_at_once(gathered.rows, dtype);
+    const Tensor all_logits = scratch.take(step, table.rows, dtype);
+    const Tensor all_gradients =
+        evaluates || dtype == context_.compute ? all_logits : scratch.take(step, table.rows, context_.compute);
+    const Range real{0, tokens_.size()};
     for (Index first = 0; first < gathered.rows; first += step) {
-      const Arena::Scope chunk_scope(scratch);
       const Range chunk{first, std::min(first + step, gathered.rows)};
-      const Tensor logits = scratch.take(chunk.size(), tokens_.size(), DType::f32);
-      const Tensor d_logits =
-          context_.compute == DType::f32 ? logits : scratch.take(logits.rows, logits.cols, context_.compute);
-      context_.run(
-          MatMul{.a = gathered.row_range(chunk), .b = table, .out = logits, .b_is_weight = weight_.is_stored()});
-      terms_.run(all_reduce(logits));
-      loss_.run(logits, samples + first, smoothing, d_logits);
-      if (gives_dx) {
-        context_.run(MatMul{.a = d_logits,
-                            .b = table,
-                            .out = dx_term.row_range(chunk),
-                            .transpose_b = true,
-                            .b_is_weight = weight_.is_stored()});
-      }
-      if (!trains) continue;
+      const Tensor logits = all_logits.row_range({0, chunk.size()});
+      const Tensor d_logits = all_gradients.row_range({0, chunk.size()});
       context_.run(MatMul{.a = gathered.row_range(chunk),
-                          .b = d_logits,
-                          .out = d_table,
+                          .b = table,
+                          .out = logits,
+                          .transpose_b = true,
+                          .b_is_weight = weight_.is_stored()});
+      loss_.run(logits.col_range(real), samples + first, smoothing, evaluates ? Tensor{} : d_logits.col_range(real));
+      if (evaluates) continue;
+      if (real.end < table.rows) context_.run(Zero{d_logits.col_range({real.end, table.rows})});
+      if (gives_dx)
+        context_.run(
+            MatMul{.a = d_logits, .b = table, .out = dx_term.row_range(chunk), .b_is_weight = weight_.is_stored()});
+      if (!trains) continue;
+      context_.run(MatMul{.a = d_logits,
+                          .b = gathered.row_range(chunk),
+                          .out = with_spare_rows(d_table),
                           .transpose_a = true,
                           .accumulate = accumulate || first > 0});
     }
   }
   if (trains) weight_.close_gradient();
-  return gives_dx ? x_.finish_reduce(x_.start_reduce(rows, dx_term, dx)) : Tensor{};
+  return gives_dx ? reduce(rows, dx_term) : Tensor{};
 }
 
 }  // namespace vit

@@ -6,38 +6,50 @@
 
 namespace vit {
 
-// A language model's table, W[features, vocabulary], which is split as the weight of any first matmul is.
+// A language model's table, W[vocabulary, features]. A rank multiplies whole vectors of a part of the vocabulary, which
+// is split over all the axes that split a first matmul's K or N. So in every mode X travels, and the logits never do.
 //
-// The head is that matmul: logits = X W. The embedding is its backward: with a one-hot dY, dX = dY W' is each token's
-// vector, already laid out as the residual stream. So one layout serves both, and a tied table needs no second one.
+// The head is logits = X W'. The embedding is its backward: with a one-hot dY, dX = dY W is each token's vector,
+// already laid out as the residual stream. So one layout serves both, and a tied table needs no second one.
 //
 // `rows` are the whole slice's. `samples` has an entry for each row that this rank multiplies.
 class VocabularyTable {
  public:
-  // It borrows its parameter, which `plan.weight_spec` describes.
-  VocabularyTable(Context& context, MatmulPlan plan, const Parameter& weight);
+  // How the table's parameter is split.
+  static ParameterSpec spec(const Place& place, const std::string& name, Index vocabulary, Index features);
 
-  const MatmulPlan& plan() const { return plan_; }
+  VocabularyTable(Context& context, const Parameter& weight);
+
+  const Layout& multiplied() const { return plan_.multiplied; }
 
   // The vectors of the samples' inputs. The result is from scratch.
   Tensor look_up(const Rows& rows, const Sample* samples) const;
   void look_up_backward(const Rows& rows, const Sample* samples, const Tensor& dx, Index padding_token) const;
 
   // Adds the loss of the samples' labels to the totals, and returns dX from scratch if that is among the gradients. A
-  // frozen table gets none. It works through a few rows at a time, so no rank ever holds all their logits.
+  // frozen table gets none. It works through the rows in chunks, so no rank ever holds all their logits.
   enum class Gradients : std::uint8_t { none, table, table_and_x };
   Tensor predict(const Rows& rows, const Sample* samples, const Tensor& x, Gradients gradients, double smoothing) const;
 
  private:
-  Tensor take_x(const Rows& rows) const;
-  Index rows_at_once() const;
+  // One step of X from the stream's layout towards whole vectors of the rows that are multiplied.
+  struct Hop {
+    Exchange exchange;
+    Index stored_features;
+  };
+
+  Tensor gather(const Rows& rows, Tensor x) const;
+  Tensor take_term(const Rows& rows) const;
+  Tensor reduce(const Rows& rows, Tensor term) const;
+  Index rows_at_once(Index rows, DType logits) const;
 
   Context& context_;
   MatmulPlan plan_;
-  Range tokens_;  // this rank's part of the vocabulary
+  Index features_;
+  Split vocabulary_;
+  Range tokens_;  // this rank's part of it
   Weight weight_;
-  Exchange x_;
-  Group& terms_;  // the ranks that split the features, and so add up their logits
+  std::vector<Hop> hops_;
   Loss loss_;
 };
 

@@ -75,7 +75,7 @@ std::string format_seconds(double seconds) {
 std::string format_share(double share) { return fmt::format("{:.0f}%", 100 * share); }
 
 std::vector<std::string> row_of(const Job& job, const StepCost& cost, const Yardstick& yardstick) {
-  const double rate = yardstick.samples_per_second(cost);
+  const double rate = yardstick.samples_per_second(cost) * static_cast<double>(yardstick.tokens.value_or(1));
   const double epoch = yardstick.epoch_seconds(cost);
   const char* mark = cost.all_ranks ? "" : "+";
   return {format_seconds(cost.seconds),
@@ -91,12 +91,25 @@ std::vector<std::string> row_of(const Job& job, const StepCost& cost, const Yard
           name_of(job) + (ranks_without_samples(job) > 0 ? " *" : "")};
 }
 
+// A machine's file does not say how many cores a CPU rank has.
+std::string sbatch_line(int ranks, const Machine& machine) {
+  const bool on_gpus = machine.device == Device::cuda;
+  const Index nodes = ceil_div(ranks, machine.ranks_per_host);
+  const Index each = std::min<Index>(ranks, machine.ranks_per_host);
+  return fmt::format("sbatch --nodes={} {}--ntasks-per-node={} {} scripts/slurm/{}_{}.sh --config FILE", nodes,
+                     nodes * each == ranks ? "" : fmt::format("--ntasks={} ", ranks), each,
+                     on_gpus ? fmt::format("--gpus-per-node={}", each) : "--cpus-per-task=CORES",
+                     on_gpus ? "gpu" : "cpu", nodes == 1 ? "one_node" : "many_nodes");
+}
+
 }  // namespace
 
 Yardstick::Yardstick(const Config& config, int ranks, const Machine& machine, Index train_samples)
     : batch_size(config.train.batch_size),
       steps_per_epoch(config.data.drop_last ? std::max<Index>(1, train_samples / batch_size)
                                             : ceil_div(train_samples, batch_size)) {
+  const Model& model = model_of(config);
+  if (model.task().batch_shape(config).target_per_token) tokens = model.stream(config).tokens;
   Config alone = config;
   alone.parallel = {};
   alone.train.batch_size = 1;
@@ -134,37 +147,41 @@ Json layout_json(const Job& job, const StepCost& cost, const Yardstick& yardstic
   Json traffic = Json::object();
   for (const auto& [axes, seconds] : cost.spent.traffic) traffic[job.mesh.name(axes)] = seconds;
   const Footprint& bytes = cost.footprint;
-  return {{"parallel", parallel},
-          {"step_seconds", cost.seconds},
-          {"samples_per_second", yardstick.samples_per_second(cost)},
-          {"share_of_peak", yardstick.share_of_peak(cost)},
-          {"epoch_seconds", yardstick.epoch_seconds(cost)},
-          {"ranks_without_samples", ranks_without_samples(job)},
-          {"peak_bytes", cost.peak_bytes()},
-          {"comm_bytes", cost.sent},
-          {"all_ranks", cost.all_ranks},
-          {"name", name_of(job)},
-          {"bound", bound_of(job, cost)},
-          {"flops", cost.spent.flops},
-          {"messages", cost.spent.messages},
-          {"seconds",
-           {{"products", cost.spent.matmuls},
-            {"memory", cost.spent.passes},
-            {"operations", cost.spent.overheads},
-            {"traffic", traffic},
-            {"idle", cost.idle}}},
-          {"bytes",
-           {{"parameters", bytes.parameters},
-            {"gradients", bytes.gradients},
-            {"optimizer", bytes.optimizer},
-            {"activations", bytes.activations},
-            {"buffers", bytes.buffers},
-            {"other", cost.other_bytes}}}};
+  return {
+      {"parallel", parallel},
+      {"step_seconds", cost.seconds},
+      {"samples_per_second", yardstick.samples_per_second(cost)},
+      {"tokens_per_second",
+       yardstick.tokens ? Json(yardstick.samples_per_second(cost) * static_cast<double>(*yardstick.tokens)) : Json()},
+      {"share_of_peak", yardstick.share_of_peak(cost)},
+      {"epoch_seconds", yardstick.epoch_seconds(cost)},
+      {"ranks_without_samples", ranks_without_samples(job)},
+      {"peak_bytes", cost.peak_bytes()},
+      {"comm_bytes", cost.sent},
+      {"all_ranks", cost.all_ranks},
+      {"name", name_of(job)},
+      {"bound", bound_of(job, cost)},
+      {"flops", cost.spent.flops},
+      {"messages", cost.spent.messages},
+      {"seconds",
+       {{"products", cost.spent.matmuls},
+        {"memory", cost.spent.passes},
+        {"operations", cost.spent.overheads},
+        {"traffic", traffic},
+        {"idle", cost.idle}}},
+      {"bytes",
+       {{"parameters", bytes.parameters},
+        {"gradients", bytes.gradients},
+        {"optimizer", bytes.optimizer},
+        {"activations", bytes.activations},
+        {"buffers", bytes.buffers},
+        {"other", cost.other_bytes}}}};
 }
 
-std::string layouts_text(const std::vector<Candidate>& layouts, int ranks, const Yardstick& yardstick) {
-  Table table({"step", "samples/s", "of peak", "epoch", "memory", "sent", "computing", "traffic", "idle", "bound by",
-               "layout, slowest axis first"});
+std::string layouts_text(const std::vector<Candidate>& layouts, int ranks, const Machine& machine,
+                         const Yardstick& yardstick) {
+  Table table({"step", yardstick.tokens ? "tokens/s" : "samples/s", "of peak", "epoch", "memory", "sent", "computing",
+               "traffic", "idle", "bound by", "layout, slowest axis first"});
   std::vector<Index> unused;
   for (const auto& [config, cost] : layouts) {
     const Job job = make_job(config, ranks);
@@ -184,12 +201,15 @@ std::string layouts_text(const std::vector<Candidate>& layouts, int ranks, const
   const auto& [config, cost] = layouts.front();
   const Footprint& bytes = cost.footprint;
   text += fmt::format(
-      "\nThe first holds parameters {}, gradients {}, optimizer {}, activations {}, buffers {}. To use "
-      "it:\n\nparallel:\n",
+      "\nThe first holds parameters {}, gradients {}, optimizer {}, activations {}, buffers {}.\n"
+      "To run it, paste the block below over the config's, and launch {} ranks. Under SLURM:\n\n  {}\n\nparallel:\n",
       format_bytes(bytes.parameters), format_bytes(bytes.gradients), format_bytes(bytes.optimizer),
-      format_bytes(bytes.activations), format_bytes(bytes.buffers + cost.other_bytes));
+      format_bytes(bytes.activations), format_bytes(bytes.buffers + cost.other_bytes), ranks,
+      sbatch_line(ranks, machine));
+  // `dp_size` follows from the number of ranks, so without it the block also runs on more or fewer replicas.
   for (const auto& [key, value] : block_of(config)) {
-    if (key != "tp_grid" || config.parallel.tp_mode != "1d") text += fmt::format("  {}: {}\n", key, value);
+    if (key != "dp_size" && (key != "tp_grid" || config.parallel.tp_mode != "1d"))
+      text += fmt::format("  {}: {}\n", key, value);
   }
   return text;
 }

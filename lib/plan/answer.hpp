@@ -18,7 +18,8 @@ struct Yardstick {
 
   Index batch_size;
   Index steps_per_epoch;
-  double seconds_at_peak;  // that the model's FLOPs take, without what a layout recomputes or repeats
+  std::optional<Index> tokens;  // in a language model's sample
+  double seconds_at_peak;       // that the model's FLOPs take, without what a layout recomputes or repeats
 };
 
 // A layout in one line, such as "pp 2 1f1b, dp 4, 3d 2x2x2, 8 microbatches".
@@ -26,7 +27,8 @@ std::string name_of(const Job& job);
 
 nlohmann::ordered_json layout_json(const Job& job, const StepCost& cost, const Yardstick& yardstick);
 
-// The table, and the `parallel` block of its first layout.
-std::string layouts_text(const std::vector<Candidate>& layouts, int ranks, const Yardstick& yardstick);
+// The table, and the `sbatch` line and `parallel` block of its first layout.
+std::string layouts_text(const std::vector<Candidate>& layouts, int ranks, const Machine& machine,
+                         const Yardstick& yardstick);
 
 }  // namespace vit

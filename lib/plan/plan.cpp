@@ -163,7 +163,7 @@ std::string plan_layouts(Config config, const PlanQuestion& question, bool json)
       model.stream(config).tokens, counted(config.train.batch_size, sample), config.show("precision"));
   text += fmt::format("epoch    {}{}\n", counted(epoch.samples, sample), epoch.note);
   if (!fixed.empty()) text += fmt::format("fixed    {}\n", fmt::join(fixed, ", "));
-  if (!found.leanest) return text + "\n" + layouts_text(found.layouts, ranks, yardstick);
+  if (!found.leanest) return text + "\n" + layouts_text(found.layouts, ranks, machine, yardstick);
   return text +
          fmt::format("\nNothing fits. The leanest layout needs {}: {}\n{}\n",
                      format_bytes(found.leanest->cost.peak_bytes()), name_of(make_job(found.leanest->config, ranks)),

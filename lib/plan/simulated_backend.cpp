@@ -5,6 +5,7 @@
 #include "kernels/arena.hpp"
 #include "kernels/work.hpp"
 #include "lib/comm/rounds.hpp"
+#include "lib/plan/gpu_detours.hpp"
 
 namespace vit {
 namespace {
@@ -185,10 +186,11 @@ void SimulatedBackend::run(const Op& op) {
   ++calls_;
   const Work work = work_of(op);
   if (work.bytes == 0) return;
-  const double matmuls = work.flops > 0 ? matmul_seconds(op, work.flops) : 0;
-  const double passes = bytes_outside_rate(op, work) / (machine_.memory_gb_per_second * 1e9) +
+  const Detour detour = machine_.device == Device::cuda ? gpu_detour(op) : Detour{};
+  const double matmuls = work.flops > 0 ? matmul_seconds(op, work.flops, detour.batched_attention) : 0;
+  const double passes = (bytes_outside_rate(op, work) + detour.bytes) / (machine_.memory_gb_per_second * 1e9) +
                         random_draws(op, work.flops) / (machine_.dropout_giga_per_second * 1e9);
-  const double overhead = machine_.operation_us * 1e-6;
+  const double overhead = (1 + detour.launches) * machine_.operation_us * 1e-6;
   spent_.flops += work.flops;
   spent_.matmuls += matmuls;
   spent_.passes += passes;
@@ -196,7 +198,7 @@ void SimulatedBackend::run(const Op& op) {
   now_ += matmuls + passes + overhead;
 }
 
-double SimulatedBackend::matmul_seconds(const Op& op, double flops) {
+double SimulatedBackend::matmul_seconds(const Op& op, double flops, bool batched_attention) {
   if (const auto* matmul = std::get_if<MatMul>(&op)) {
     const Tensor& a = matmul->a;
     if (machine_.device == Device::cpu) matmul_memory_.add(*matmul);
@@ -204,10 +206,14 @@ double SimulatedBackend::matmul_seconds(const Op& op, double flops) {
     return flops / machine_.matmul_flops(precision, a.rows, a.cols, matmul->out.cols);
   }
   if (const auto* convolution = std::get_if<Convolve>(&op)) {
-    const Precision precision = precision_ == Precision::fp32 ? Precision::fp32 : Precision::tf32;
+    const Precision precision = convolves(operand_type(precision_)) ? precision_ : Precision::fp32;
     return flops / machine_.matmul_flops(precision, convolution->y.rows, convolution->w.rows, convolution->w.cols);
   }
-  return flops / (machine_.at(precision_).attention_gflops * 1e9);
+  const double fused = flops / (machine_.at(precision_).attention_gflops * 1e9);
+  if (!batched_attention) return fused;
+  const AttentionShape& shape = attention_of(op)->shape;
+  return std::max(fused, flops / machine_.matmul_flops(precision_, shape.group * shape.queries.size(), shape.head_dim,
+                                                       shape.keys.size()));
 }
 
 void SimulatedBackend::reset() {

@@ -40,6 +40,7 @@ class SimulatedBackend final : public Backend {
 
   std::string description() const override { return machine_.description; }
   bool accelerates(Precision /*precision*/) const override { return true; }
+  bool convolves(DType operands) const override { return operands == DType::f32 || machine_.device == Device::cuda; }
   Buffer allocate(Index bytes) override;
   void run(const Op& op) override;
 
@@ -63,7 +64,7 @@ class SimulatedBackend final : public Backend {
  private:
   class SimulatedTransport;
 
-  double matmul_seconds(const Op& op, double flops);
+  double matmul_seconds(const Op& op, double flops, bool batched_attention);
 
   const Machine& machine_;
   Precision precision_;

@@ -16,6 +16,7 @@ class TimedBackend final : public Backend {
   bool accelerates(Precision precision) const override { return inner_.accelerates(precision); }
   Buffer allocate(Index bytes) override { return inner_.allocate(bytes); }
   bool convolves(DType operands) const override { return inner_.convolves(operands); }
+  void autotune(const std::function<void()>& step) override { inner_.autotune(step); }
   Index room_for_data() const override { return inner_.room_for_data(); }
 
   void run(const Op& op) override {

@@ -1,4 +1,4 @@
-r"""Images per second of vit_train and of PyTorch, on one device, as a Markdown table.
+r"""Images or tokens per second of vit_train and of PyTorch, on one device, as a Markdown table.
 
 Run it with a Python that has PyTorch. VIT_TRAIN names another binary. On an idle CPU:
 
@@ -8,8 +8,8 @@ Run it with a Python that has PyTorch. VIT_TRAIN names another binary. On an idl
 A run's speed is the median over the second half of its steps. In each round, every side runs once. The table gives the
 median speed over the rounds, and the median of the rounds' speed-ups, so that a drifting host favours no side.
 
-vit_train's last block computes the query and the MLP for the class token only, and a stock ViT computes them for all
-tokens. --shortcut also times PyTorch with that shortcut, which shows how much of the speed-up is due to it.
+The last block of vit_train's ViT computes the query and the MLP for the class token only, and a stock ViT computes them
+for all tokens. --shortcut also times PyTorch with that shortcut, which shows how much of the speed-up is due to it.
 """
 
 import argparse
@@ -22,11 +22,36 @@ import subprocess
 import sys
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 from short_runs import print_header, print_row, train
 
-SIZES = ["image_size", "patch_size", "hidden_size", "num_hidden_layers", "num_attention_heads", "intermediate_size"]
-MODELS = {"small": ([32, 4, 256, 6, 8, 512], 100), "base": ([224, 16, 768, 12, 12, 3072], 128)}  # and the batch
+
+@dataclass(frozen=True)
+class Job:
+    model: dict[str, Any]
+    batch: int
+    microbatches: int = 1
+
+
+def sizes(width: int, layers: int, heads: int, mlp: int, **others: Any) -> dict[str, Any]:
+    return {
+        "hidden_size": width,
+        "num_hidden_layers": layers,
+        "num_attention_heads": heads,
+        "intermediate_size": mlp,
+    } | others
+
+
+TEXT = {"tie_word_embeddings": True, "attention_probs_dropout_prob": 0}
+GPT2 = TEXT | {"type": "gpt2", "vocab_size": 50257, "max_position_embeddings": 1024, "hidden_dropout_prob": 0}
+LLAMA = TEXT | {"type": "llama", "vocab_size": 128256, "max_position_embeddings": 2048, "num_key_value_heads": 8}
+JOBS = {
+    "small": Job(sizes(256, 6, 8, 512, image_size=32, patch_size=4), 100),
+    "base": Job(sizes(768, 12, 12, 3072, image_size=224, patch_size=16), 128),
+    "gpt2": Job(sizes(768, 12, 12, 3072, **GPT2), 32),
+    "llama": Job(sizes(2048, 16, 32, 8192, **LLAMA), 16, microbatches=4),
+}
 VARIANTS = ["eager", "compiled", "graphs"]
 SKIPPED = 77  # the exit status without PyTorch
 
@@ -42,7 +67,7 @@ KEEP_FREED_MEMORY = {
 class Side:
     variant: str | None = None  # of PyTorch, or None for vit_train
     shortcut: bool = False  # whether PyTorch takes it
-    rates: list[float] = field(default_factory=list)  # images per second, in each round
+    rates: list[float] = field(default_factory=list)  # images or tokens per second, in each round
     failure: str = ""
 
     @property
@@ -54,8 +79,11 @@ class Side:
 
 class Race:
     def __init__(self, options: argparse.Namespace) -> None:
-        sizes, self.batch = MODELS[options.model]
-        self.model = dict(zip(SIZES, sizes, strict=True))
+        job = JOBS[options.model]
+        self.model = job.model | options.sizes
+        self.batch = options.batch or job.batch
+        self.microbatches = job.microbatches if self.batch % job.microbatches == 0 else 1
+        self.is_text = "vocab_size" in self.model
         self.options = options
         self.device_lines: list[str] = []  # what vit_train printed about its device and routes
 
@@ -64,7 +92,8 @@ class Race:
         if side.failure:
             return
         try:
-            side.rates.append(self.time_pytorch(side) if side.variant else self.time_vit_train())
+            samples = self.time_pytorch(side) if side.variant else self.time_vit_train()
+            side.rates.append(samples * self.model.get("max_position_embeddings", 1))
         except subprocess.TimeoutExpired:
             side.failure = f"over {self.options.timeout:.0f} s"
         except subprocess.CalledProcessError as error:
@@ -74,7 +103,8 @@ class Race:
         options = self.options
         settings = [f"model={json.dumps(self.model)}", f"device={options.device}", f"precision={options.precision}"]
         settings += [f"train={{batch_size: {self.batch}, max_steps: {options.steps}}}", "optimizer.lr=1e-4"]
-        if self.model["image_size"] != 32:
+        settings.append(f"parallel.num_microbatches={self.microbatches}")
+        if self.model.get("image_size") != 32:
             settings.append("data.source=generated")
         run = train(settings, timeout=options.timeout)
         self.device_lines = [line for line in run.output.splitlines() if line.startswith(("device ", "route "))]
@@ -82,9 +112,10 @@ class Race:
 
     def time_pytorch(self, side: Side) -> float:
         options = self.options
-        words = [sys.executable, str(Path(__file__).with_name("torch_vit.py")), json.dumps(self.model)]
+        words = [sys.executable, str(Path(__file__).with_name("torch_peer.py")), json.dumps(self.model)]
         words += [f"--{name}={getattr(options, name)}" for name in ("device", "precision", "steps")]
-        words += [f"--variant={side.variant}", f"--batch={self.batch}", *(["--shortcut"] if side.shortcut else [])]
+        words += [f"--variant={side.variant}", f"--batch={self.batch}", f"--microbatches={self.microbatches}"]
+        words += ["--shortcut"] if side.shortcut else []
         variables = dict(os.environ)
         if options.device == "cpu":
             variables = KEEP_FREED_MEMORY | variables
@@ -123,7 +154,9 @@ def explain_shortcut(ours: Side, stock: Side, shortened: Side) -> str:
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--model", choices=MODELS, default="small", help="base is ViT-B/16")
+    parser.add_argument("--model", choices=JOBS, default="small", help="base is ViT-B/16, and llama has 1.2B weights")
+    parser.add_argument("--sizes", type=json.loads, default={}, help="other values for the model's sizes, as JSON")
+    parser.add_argument("--batch", type=int, help="in place of the model's usual one")
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cuda")
     parser.add_argument("--precision", choices=["fp32", "bf16", "fp16"], default="bf16")
     parser.add_argument(
@@ -142,7 +175,10 @@ def main() -> int:
     ours = Side()
     peers = [Side(variant, shortcut) for variant in options.variants for shortcut in forms] if has_pytorch else []
     race = Race(options)
-    print_header(f"{options.model}, {options.precision}, batch {race.batch}", "Images/s", "vit_train's speed-up")
+    if options.shortcut and race.is_text:
+        parser.error("--shortcut is only for a ViT")
+    unit = "Tokens/s" if race.is_text else "Images/s"
+    print_header(f"{options.model}, {options.precision}, batch {race.batch}", unit, "vit_train's speed-up")
     for number in range(1, options.rounds + 1):
         for side in [ours, *peers]:
             race.run(side)

@@ -1,23 +1,15 @@
-"""Times training steps of the same ViT in PyTorch, and prints the median images per second.
+"""The ViT in PyTorch, for torch_peer.py."""
 
-The batch is already on the device and is not augmented, which favours PyTorch.
-"""
-
-import argparse
-import json
-import statistics
-import time
 from collections.abc import Callable
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-COMPILE_MODES = {"eager": None, "compiled": "default", "graphs": "reduce-overhead"}
 LABELS = 10
 
 
-def make_model(sizes: dict[str, int], device: str, shortcut: bool) -> tuple[Callable[[Tensor], Tensor], list[Tensor]]:
+def make_vit(sizes: dict[str, int], device: str, shortcut: bool) -> tuple[Callable[[Tensor], Tensor], list[Tensor]]:
     """The forward function and the parameters. `shortcut` changes the work of the last block, but not the logits."""
     width, patch, heads = sizes["hidden_size"], sizes["patch_size"], sizes["num_attention_heads"]
     side = sizes["image_size"] // patch
@@ -59,46 +51,3 @@ def make_model(sizes: dict[str, int], device: str, shortcut: bool) -> tuple[Call
         return head(x[:, 0])
 
     return forward, parameters
-
-
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("model", type=json.loads, help="the config's model section, as JSON")
-    parser.add_argument("--variant", choices=COMPILE_MODES, default="eager")
-    parser.add_argument("--device", default="cuda")
-    parser.add_argument("--precision", choices=["fp32", "bf16", "fp16"], default="bf16")
-    parser.add_argument("--batch", type=int, default=100)
-    parser.add_argument("--steps", type=int, default=40)
-    parser.add_argument("--shortcut", action="store_true", help="the last block computes the class token only")
-    parser.add_argument("--threads", type=int, help="on a CPU; by default, PyTorch's own choice")
-    options = parser.parse_args()
-
-    if options.threads:
-        torch.set_num_threads(options.threads)
-    forward, parameters = make_model(options.model, options.device, options.shortcut)
-    dtype = torch.float16 if options.precision == "fp16" else torch.bfloat16
-
-    def loss_of(images: Tensor, labels: Tensor) -> Tensor:
-        with torch.autocast(options.device, dtype, enabled=options.precision != "fp32"):
-            return functional.cross_entropy(forward(images), labels)
-
-    mode = COMPILE_MODES[options.variant]
-    run = torch.compile(loss_of, mode=mode) if mode else loss_of
-    optimizer = torch.optim.AdamW(parameters, weight_decay=0, fused=True)
-    size = options.model["image_size"]
-    images = torch.rand(options.batch, 3, size, size, device=options.device)
-    labels = torch.randint(LABELS, (options.batch,), device=options.device)
-    seconds = []
-    for _ in range(options.steps):
-        start = time.perf_counter()
-        optimizer.zero_grad()
-        loss = run(images, labels)
-        loss.backward()
-        optimizer.step()
-        loss.item()  # as vit_train reads each step's loss
-        seconds.append(time.perf_counter() - start)
-    print(options.batch / statistics.median(seconds[len(seconds) // 2 :]))
-
-
-if __name__ == "__main__":
-    main()

@@ -18,7 +18,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent
-PARTS = ["correctness", "nccl", "sanitizers", "speed", "compiled", "accuracy"]
+PARTS = ["correctness", "nccl", "sanitizers", "speed", "compiled", "language", "accuracy"]
 MINUTES = 8.5  # the most that a part's limits add up to
 SKIPPED = 77
 ALL_PASSED = "All tests passed"  # Catch2 2 also succeeds when its filter matches nothing
@@ -99,6 +99,12 @@ def list_checks(part: str, options: argparse.Namespace) -> list[Check]:
         variants = ["compiled", "graphs"] if on_gpu else ["compiled"]
         small = race("The small model beside compiled PyTorch", "small", variants, 200)
         return [small, race("ViT-B/16 beside compiled PyTorch", "base", variants, 310)] if on_gpu else [small]
+    if part == "language":
+        races = [
+            race("GPT-2 beside compiled PyTorch", "gpt2", ["compiled"], 160),
+            race("A Llama of 1.2B beside compiled PyTorch", "llama", ["compiled"], 240),
+        ]
+        return [steps("GPT-2 and Llama against the CPU", "LanguageModels", 110), *(races if on_gpu else [])]
     if part == "accuracy":
         words = script("train_recipe.py", str(ROOT / "recipes" / f"{options.recipe}.yaml"), str(options.cifar))
         words += [f"--device={options.device}", f"--seconds={60 * options.minutes * 0.9:.0f}"]

@@ -18,7 +18,7 @@ bundle=$stage/vit_train_bundle
 mkdir -p "$bundle"/{bin,libexec,lib,glibc,mca/{ompi,pmix},share,recipes,tests/{cli,cuda}}
 
 cp configs/recipes/{quick_plain,quick_stem,speedrun,speedrun_long,vit_lite_7_4}.yaml "$bundle/recipes"
-cp scripts/bundle/{check_gpu,train_recipe}.py scripts/bench/{beside_pytorch,short_runs,torch_vit}.py "$bundle"
+cp scripts/bundle/{check_gpu,train_recipe}.py scripts/bench/{beside_pytorch,short_runs,torch_*}.py "$bundle"
 cp tests/cli/harness.py "$bundle/tests/cli"
 cp tests/cuda/{gpu_case,test_steps}.py "$bundle/tests/cuda"
 for program in "$build/vit_train" "$build/vit_tests" "$(command -v mpirun)"; do

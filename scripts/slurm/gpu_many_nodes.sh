@@ -1,13 +1,13 @@
 #!/usr/bin/env bash
-# A rank for each GPU of four nodes. Submit it from the project's root; options before its name override those below.
+# A rank for each of the 32 GPUs of four nodes. Submit it from the project's root; options before its name override those below.
 #   sbatch scripts/slurm/gpu_many_nodes.sh --config configs/2d.yaml
 #SBATCH --job-name=vit_train
 #SBATCH --nodes=4
-#SBATCH --ntasks-per-node=4
-#SBATCH --gpus-per-node=4
+#SBATCH --ntasks-per-node=8
+#SBATCH --gpus-per-node=8
 #SBATCH --gpu-bind=none
 #SBATCH --cpus-per-task=4
-#SBATCH --mem=32G
+#SBATCH --mem=64G
 #SBATCH --time=04:00:00
 #SBATCH --signal=B:USR1@300
 #SBATCH --requeue

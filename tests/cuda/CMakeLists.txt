@@ -20,6 +20,7 @@ set_source_files_properties(${kernels} PROPERTIES LANGUAGE CXX COMPILE_OPTIONS
   "-include;${CMAKE_CURRENT_SOURCE_DIR}/emulator/simt.hpp;-Wno-unknown-pragmas;-fno-strict-aliasing;-fsanitize=alignment;-fsanitize-undefined-trap-on-error")
 file(GLOB doubles CONFIGURE_DEPENDS emulator/*.cpp)
 add_library(vit_emulator OBJECT ${kernels} ${doubles})
+target_include_directories(vit_emulator BEFORE PRIVATE emulator)
 target_compile_definitions(vit_emulator PRIVATE OMPI_SKIP_MPICXX)
 target_compile_options(vit_emulator PRIVATE $<$<CONFIG:Release>:-O1>)
 target_link_libraries(vit_emulator PRIVATE vit_cuda_headers MPI::MPI_C)

@@ -17,12 +17,24 @@ IMAGE_BYTES = 3072
 
 # An epoch is batches of 7, 7, 7 and 2, so a graph is recorded, played, left for another shape, and played again.
 JOB = [
+    "precision=fp32",
     "model={patch_size: 8, hidden_size: 24, num_attention_heads: 3, num_hidden_layers: 4, intermediate_size: 31}",
     "model={initializer_range: 0.15, hidden_dropout_prob: 0.1}",
     "data={path: cifar, drop_last: false, mean: [0.5, 0.4, 0.3], std: [0.3, 0.2, 0.4]}",
     "train={batch_size: 7, epochs: 2, label_smoothing: 0.1, grad_clip: 4}",
     "optimizer={name: sgd, lr: 0.02, momentum: 0.5, weight_decay: 0.01}",
     "schedule={name: cosine, warmup_epochs: 0.5}",
+]
+
+
+# An epoch is batches of 5, 5 and 2.
+TEXT_JOB = [
+    "precision=fp32",
+    "model={hidden_size: 32, num_attention_heads: 4, num_hidden_layers: 2, intermediate_size: 31, vocab_size: 261}",
+    "model={initializer_range: 0.15, max_position_embeddings: 19, attention_probs_dropout_prob: 0.2}",
+    "data={path: text, drop_last: false}",
+    "train={batch_size: 5, epochs: 2, grad_clip: 4}",
+    "optimizer={name: sgd, lr: 0.05, momentum: 0.5}",
 ]
 
 
@@ -33,6 +45,8 @@ def read_weights(folder):
 
 
 class GpuCase(Case):
+    job = JOB
+
     def setUp(self):
         super().setUp()
         draw = random.Random(1)
@@ -42,6 +56,9 @@ class GpuCase(Case):
         ):
             records = (bytes([draw.randrange(10)]) + draw.randbytes(IMAGE_BYTES) for _ in range(count))
             (self.folder / "cifar" / f"{name}.bin").write_bytes(b"".join(records))
+        (self.folder / "text").mkdir()
+        for name, samples in [("train", 12), ("val", 7)]:
+            (self.folder / "text" / f"{name}.txt").write_text("".join(draw.choices("to be or not", k=19 * samples + 1)))
         self.runs = {}
 
     def run_job(self, *settings, device=DEVICE, name=None, words=(), wrapper=(), ranks=0, **options):
@@ -52,7 +69,7 @@ class GpuCase(Case):
         folder = self.folder / (name or f"run{len(self.runs)}")
         options["environment"] = {"EMULATED_REPORT": "1"} | options.get("environment", {})
         launcher = [*MPIRUN, "-np", str(ranks), *wrapper] if ranks else []
-        settings = [*JOB, *settings, f"device={device}", f"output.dir={folder}"]
+        settings = [*self.job, *settings, f"device={device}", f"output.dir={folder}"]
         done = self.vit_train(*words, settings=settings, prefix=launcher, **options)
         done.folder = folder
         done.routes = defaultdict(set)

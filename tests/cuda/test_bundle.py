@@ -63,6 +63,11 @@ class Bundle(unittest.TestCase):
                 (self.folder / f"gpu_report_{part}.md").read_text().count("| passed |"), len(self.names(part))
             )
 
+    def test_language_models(self):
+        self.assertEqual(set(self.results(self.check("language", "--only=CPU", "--minutes=30")).values()), {"passed"})
+        output = self.check("language", "--only=GPT-2 beside", status=1, EMULATED_DRY="1", EMULATED_MIB="32768")
+        self.assertRegex(output, r"Tokens/s[\s\S]*\| vit_train \| [\d,.]+ \|[\s\S]*has no PyTorch")
+
     def test_speed_as_far_as_it_goes_without_pytorch(self):
         """The emulator cannot compute ViT-B, so it only checks each call."""
         output = self.check("speed", "compiled", status=1, EMULATED_DRY="1", EMULATED_MIB="32768")
@@ -94,10 +99,10 @@ class Bundle(unittest.TestCase):
 
     def test_each_part_fits_a_command_of_ten_minutes(self):
         limits = Counter()
-        listing = self.check("correctness", "nccl", "sanitizers", "speed", "compiled", "accuracy", "--list")
+        listing = self.check("correctness", "nccl", "sanitizers", "speed", "compiled", "language", "accuracy", "--list")
         for part, seconds in re.findall(r"^(\w+): .*: (\d+) s", listing, re.MULTILINE):
             limits[part] += int(seconds)
-        self.assertEqual(len(limits), 6)
+        self.assertEqual(len(limits), 7)
         self.assertLessEqual(max(limits.values()), 510)
         self.assertIn("out of time", self.check("--only=Kernels", "--minutes=0.001", status=1))
 

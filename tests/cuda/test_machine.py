@@ -1,10 +1,11 @@
 """How a run meets machines of different kinds, on the emulator."""
 
+import re
 import subprocess
 import unittest
 
-from gpu_case import IMAGE_BYTES, JOB, GpuCase, read_weights
-from harness import ENVIRONMENT, MPIRUN, command
+from gpu_case import IMAGE_BYTES, JOB, TEXT_JOB, GpuCase, read_weights
+from harness import ENVIRONMENT, MPIRUN, command, read_metrics
 
 
 class Choice(GpuCase):
@@ -64,6 +65,15 @@ class Work(GpuCase):
         self.assertGreater(longer["captured_nccl"], 0)
         self.assertNotIn("graph", self.run_job("cuda.graphs=false").counts)
 
+    def test_a_replayed_step_reports_its_own_traffic(self):
+        def sent(graphs):
+            done = self.run_job("parallel.tp_size=2", f"cuda.graphs={graphs}", ranks=2)
+            return [step["comm_bytes"] for step in read_metrics(done.folder, "step")]
+
+        walked = sent("false")
+        self.assertEqual(len(set(walked)), 2)
+        self.assertEqual(sent("true"), walked)
+
     def test_the_next_batch_uploads_during_a_step(self):
         def counts(steps):
             return self.run_job("data.augment=[erase]", f"train.max_steps={steps}").counts
@@ -75,12 +85,12 @@ class Work(GpuCase):
     def test_attention_says_why_cudnn_does_not_take_it(self):
         for settings, machine, reason, warns in [
             (["precision=fp32"], {}, "cuDNN has none in fp32", False),
-            (["model.attention_probs_dropout_prob=0.1"], {}, "it has dropout", False),
             (["model.num_attention_heads=2"], {}, "a head's size is not a multiple of 8", False),
             (["cuda.cudnn=false"], {}, "cuda.cudnn is false", False),
             ([], {"EMULATED_ARCH": "75"}, "cuDNN has none before sm_80", False),
             ([], {"EMULATED_MISSING": "cudnn"}, "cuDNN cannot be loaded (cudnn is missing)", True),
-            ([], {"EMULATED_CUDNN": "91002"}, "cuDNN's backward cannot be recorded", True),
+            ([], {"EMULATED_CUDNN": "91002"}, "cuDNN's backward needs a multiple of 128 keys", True),
+            ([], {"EMULATED_CUDNN": "91001"}, "attention is faulty in cuDNN 9.10.0 and 9.10.1", True),
             ([], {"EMULATED_REFUSES": "cudnn_plans"}, "cuDNN has no kernel for it", True),
         ]:
             with self.subTest(reason):
@@ -128,6 +138,67 @@ class Work(GpuCase):
 
     def test_only_tf32_rounds_fp32_operands(self):
         self.assertNotEqual(read_weights(self.run_job("precision=tf32").folder), read_weights(self.run_job().folder))
+
+
+class Autotuning(GpuCase):
+    """Only the MLP's matmuls in the first block are large enough to be timed."""
+
+    job = (
+        *JOB,
+        "model={hidden_size: 64, num_attention_heads: 2, num_hidden_layers: 2, intermediate_size: 2208}",
+        "model.hidden_dropout_prob=0",
+        "train.max_steps=3",
+    )
+
+    def test_the_fastest_offer_and_the_faster_form_of_each_epilogue_are_taken(self):
+        fused = self.run_job()
+        self.assertGreater(fused.counts["captured_later_offer"], 0)
+        self.assertEqual(fused.routes["a bias gradient"], {"cuBLASLt's epilogue"})
+        apart = self.run_job(environment={"EMULATED_SLOW": "epilogues"})
+        self.assertIn("a bias gradient runs on a pass of its own, because that is faster on this GPU", apart.stdout)
+        for done in (fused, apart):
+            self.assert_matches_cpu(done)
+
+    def test_ranks_whose_timings_differ_make_the_same_choices(self):
+        done = self.run_job(
+            "train.batch_size=14", "data.drop_last=true", "train.epochs=3", ranks=2, environment={"EMULATED_DRY": "1"}
+        )
+        first, second = re.findall(r"captured_later_offer=(\d+)", done.stderr)
+        self.assertEqual(first, second)
+
+    def test_a_deterministic_run_times_nothing_and_uses_no_atomics(self):
+        for deterministic in (False, True):
+            done = self.run_job(
+                "precision=bf16", f"cuda.deterministic={deterministic}", environment={"EMULATED_DRY": "1"}
+            )
+            self.assertEqual((done.counts["timing"] == 0, done.counts["unrepeatable"] == 0), (deterministic,) * 2)
+
+
+class RealSizes(GpuCase):
+    """These only check and count each call."""
+
+    job = (
+        *TEXT_JOB,
+        "data.source=generated",
+        "precision=bf16",
+        "cuda.graphs=false",
+        "checkpoint.keep=0",
+        "train.batch_size=8",
+        "model={type: llama, num_hidden_layers: 1, num_key_value_heads: 2, attention_probs_dropout_prob: 0}",
+        "model={max_position_embeddings: 1024, vocab_size: 50257}",
+    )
+
+    def step(self, **machine):
+        one, two = (self.run_job(f"train.max_steps={n}", environment={"EMULATED_DRY": "1"} | machine) for n in (1, 2))
+        return two.counts - one.counts
+
+    def test_the_head_takes_thousands_of_rows_or_what_fits_and_grouped_heads_take_one_call(self):
+        roomy = self.step()
+        self.assertEqual((roomy["matmul"], roomy["cudnn"]), (12 + 3, 2))
+        self.assertEqual(self.step(EMULATED_MIB="500")["matmul"], 12 + 3 * 4)
+
+    def test_an_old_cudnn_takes_backward_at_multiples_of_128_keys(self):
+        self.assertEqual(self.step(EMULATED_CUDNN="91002")["cudnn"], 2)
 
 
 if __name__ == "__main__":

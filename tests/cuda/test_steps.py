@@ -7,7 +7,7 @@ import sys
 import tempfile
 import unittest
 
-from gpu_case import DEVICE, GpuCase, read_weights
+from gpu_case import DEVICE, TEXT_JOB, GpuCase, read_weights
 from harness import TINY, command
 
 DROPOUT = "model.attention_probs_dropout_prob=0.2"
@@ -36,10 +36,36 @@ class Routes(GpuCase):
         for work in ("attention", "attention's backward"):
             self.assertEqual(routes[work], {"cuDNN", "batched matmuls"} if major >= 8 else {"batched matmuls"})
 
-    def test_cudnn_takes_a_stem_and_cublas_takes_attention_with_dropout(self):
-        routes, _ = self.check("model={stem_channels: [8, 8], patch_size: 8, hidden_act: gelu_pytorch_tanh}", DROPOUT)
+    def test_cudnn_takes_a_stem_and_attention_with_dropout(self):
+        routes, major = self.check(
+            "model={stem_channels: [8, 8], patch_size: 8, hidden_act: gelu_pytorch_tanh}", DROPOUT
+        )
         self.assertEqual(routes["a convolution"], {"cuDNN"})
-        self.assertEqual(routes["attention's backward"], {"batched matmuls"})
+        self.assertEqual("cuDNN" in routes["attention's backward"], major >= 8)
+
+
+class LanguageModels(GpuCase):
+    """GPT-2 has a tied table and biases, and Llama has grouped key heads. Both have dropout in their attention."""
+
+    job = TEXT_JOB
+    families = ("model.type=gpt2", "model={type: llama, num_key_value_heads: 2}")
+
+    def test_layouts_in_fp32(self):
+        layouts = [(8, "tp_mode: 3d, tp_size: 8"), (4, "pp_size: 2, sharding_size: 2, sharding_stage: 3")]
+        for family, (ranks, layout) in zip(self.families, layouts, strict=True):
+            with self.subTest(family):
+                self.assert_matches_cpu(self.run_job(family, f"parallel={{{layout}}}", ranks=ranks), family)
+
+    def test_16_bits_stay_on_cudnn(self):
+        for family, sep_mode in zip(self.families, ("all_to_all", "ring_attn"), strict=True):
+            for ranks in (1, 2):
+                with self.subTest(family, ranks=ranks):
+                    layout = f"parallel={{sep_size: {ranks}, sep_mode: {sep_mode}}}"
+                    done = self.run_job(family, "precision=fp16", layout, ranks=ranks)
+                    show(done, "device", "route")
+                    fused = not re.search(r"sm_7\d", done.stdout)
+                    self.assertEqual(done.routes["attention's backward"], {"cuDNN" if fused else "batched matmuls"})
+                    self.assert_matches_cpu(done, family, "precision=fp16", tolerance=32 * 2**-11)
 
 
 class FineTuning(GpuCase):
@@ -112,7 +138,7 @@ class Steps(GpuCase):
         self.check(layouts, "model.drop_path_rate=0.4", "train.weight_average=0.7")
 
     def test_reduced_precision(self):
-        """The tolerance is 32 roundings of an operand. Without attention dropout, cuDNN takes part."""
+        """The tolerance is 32 roundings of an operand."""
         layouts = [(0, ""), (4, "tp_size: 2, sep_size: 2"), (2, "sep_size: 2, sep_mode: ring_attn")]
         self.check(layouts, "precision=bf16", tolerance=32 * 2**-8)
         self.check([(4, "tp_mode: 2d, tp_size: 4")], "precision=fp16", tolerance=32 * 2**-11)
@@ -126,8 +152,9 @@ class Steps(GpuCase):
         self.assertIn("after step 6", done.stdout)
         self.assert_matches_cpu(done)
 
-    def test_a_run_repeats_to_the_bit_with_graphs_and_without(self):
-        runs = [self.run_job("precision=bf16", f"cuda.graphs={graphs}") for graphs in ("true", "true", "false")]
+    def test_a_deterministic_run_repeats_to_the_bit_with_graphs_and_without(self):
+        cudas = [f"cuda={{deterministic: true, graphs: {graphs}}}" for graphs in ("true", "true", "false")]
+        runs = [self.run_job("precision=bf16", cuda) for cuda in cudas]
         for run in runs[1:]:
             self.assertEqual(read_weights(run.folder), read_weights(runs[0].folder))
 

@@ -235,7 +235,7 @@ TEST_CASE("attention on aligned operands of one type", "[kernels]") {
                                           AttentionShape{{0, 3}, {1, 3}, {0, 19}, {0, 19}, 3, 19, 8, 3, true},
                                           AttentionShape{{0, 2}, {0, 2}, {9, 14}, {0, 9}, 2, 14, 16, 2, true}}) {
         INFO("groups of " << shape.group << ", " << shape.queries.size() << " queries, spacing " << spacing);
-        const Reference r = solved(bench, shape, 0);
+        const Reference r = solved(bench, shape, shape.samples.size() == 3 ? 0.25F : 0);
         Attention op = prepare(bench, r, bench.dtype(), spacing);
         op.log_sum_exp =
             bench.blank(1, r.log_sum_exp.values.size(), DType::f32).reshaped(r.log_sum_exp.rows, r.log_sum_exp.cols);

@@ -28,11 +28,10 @@ double round_to(DType dtype, double value);
 // The factor that dropout gives an element, from its definition.
 double dropout_factor(const Dropout& dropout, std::uint32_t step, Index element);
 
-// Views of a tensor in which each key head has `group` heads of Q, then one of K and one of V.
-inline Qkv fused_views(const Tensor& queries, const Tensor& keys, const AttentionShape& shape) {
+// Views of a tensor that holds all query heads, and of one that holds K and V side by side for each key head.
+inline Qkv views_of(const Tensor& queries, const Tensor& keys, const AttentionShape& shape) {
   const Index dim = shape.head_dim;
-  const Index stride = (shape.group + 2) * dim;
-  return {{queries, 0, stride}, {keys, stride - 2 * dim, stride}, {keys, stride - dim, stride}};
+  return {{queries, 0, shape.group * dim}, {keys, 0, 2 * dim}, {keys, dim, 2 * dim}};
 }
 
 class Bench {

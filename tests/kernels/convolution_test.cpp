@@ -70,6 +70,7 @@ struct Variant {
   bool biased = true;
   Index skipped_rows = 0;  // in front of x and y, which leaves them unaligned
   int runs = 1;            // of one routine
+  bool narrow = false;     // on a GPU, y and dX are in the compute type
 };
 
 void check_convolution(Bench& bench, const ConvGeometry& window, Sizes sizes, Variant variant = {}) {
@@ -84,18 +85,18 @@ void check_convolution(Bench& bench, const ConvGeometry& window, Sizes sizes, Va
   Matrix dw = bench.random(w.rows, out);
 
   bench.set_gap(0);
+  const DType result = variant.narrow && test_device() == "cuda" ? bench.dtype() : DType::f32;
   const auto blank = [&](const Matrix& like) {
     const Index rows = variant.skipped_rows + like.rows;
-    return bench.blank(rows, like.cols, DType::f32).row_range({variant.skipped_rows, rows});
+    return bench.blank(rows, like.cols, result).row_range({variant.skipped_rows, rows});
   };
   const auto put = [&](const Matrix& matrix) { return bench.put(matrix, DType::f32); };
   const DType type = bench.backend().convolves(bench.dtype()) ? bench.dtype() : DType::f32;
   const auto operand = [&](const Matrix& matrix) { return bench.put(matrix, type); };
   const Tensor biases = variant.biased ? put(bias) : Tensor{};
-  const bool rounded = bench.dtype() != DType::f32;
-  const Convolve for_y{Result::y, window, operand(x), operand(w), blank(y), biases, rounded};
-  const Convolve for_dx{Result::dx, window, blank(dx), for_y.w, operand(dy), {}, rounded};
-  const Convolve for_dw{Result::dw, window, for_y.x, put(dw), for_dx.y, {}, rounded};
+  const Convolve for_y{Result::y, window, operand(x), operand(w), blank(y), biases};
+  const Convolve for_dx{Result::dx, window, blank(dx), for_y.w, operand(dy)};
+  const Convolve for_dw{Result::dw, window, for_y.x, put(dw), for_dx.y};
   const CapturedGraph graph = bench.backend().captured_graph();
   for (int run = 0; run < variant.runs; ++run) {
     graph([&] {
@@ -113,9 +114,12 @@ void check_convolution(Bench& bench, const ConvGeometry& window, Sizes sizes, Va
       }
     }
   }
-  CHECK(bench.error(for_y.y, y, 4e-6) <= 1);
-  CHECK(bench.error(for_dx.x, dx, 4e-6) <= 1);
-  CHECK(bench.error(for_dw.w, dw, 4e-6) <= 1);
+  // cuDNN rounds each result to the operands' type.
+  const bool rounds = test_device() == "cuda" && type != DType::f32;
+  const double slack = !rounds ? 4e-6 : type == DType::f16 ? 0x1p-10 : 0x1p-7;
+  CHECK(bench.error(for_y.y, y, slack) <= 1);
+  CHECK(bench.error(for_dx.x, dx, slack) <= 1);
+  CHECK(bench.error(for_dw.w, dw, slack) <= 1);
 }
 
 void with_and_without_cudnn(const std::function<void(Bench&)>& test) {
@@ -134,6 +138,7 @@ TEST_CASE("a convolution and its gradients in one, two and three dimensions", "[
       check_convolution(bench, window, {1, 5, 1}, {.biased = false});
     }
     check_convolution(bench, kWindows[4], {2, 1, 4});
+    check_convolution(bench, kWindows[4], {2, 8, 16}, {.biased = false, .narrow = true});
     check_convolution(bench, kWindows[4], {5, 17, 35});
     check_convolution(bench, kWindows[4], {2, 3, 5}, {.skipped_rows = 1});
   });

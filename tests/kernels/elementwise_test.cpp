@@ -129,11 +129,10 @@ TEST_CASE("SwiGLU and its gradient, on odd, aligned and empty shapes", "[kernels
   });
 }
 
-// Three heads of each key head are turned, and the columns around them stay.
+// Each key head has two query heads, K and V. They are turned in place, and into tensors of their own.
 void check_rope(Bench& bench, Index tokens, Index key_heads, Index dim, bool inverse) {
   const Index half = dim / 2;
-  const Index stride = 4 * dim + 4;
-  const Matrix x = bench.random(2 * tokens, key_heads * stride);
+  const Matrix x = bench.random(2 * tokens, key_heads * 4 * dim);
   Matrix wanted = x;
   Matrix angles(tokens, dim);
   for (Index r = 0; r < x.rows; ++r) {
@@ -142,22 +141,38 @@ void check_rope(Bench& bench, Index tokens, Index key_heads, Index dim, bool inv
       angles(r % tokens, i) = turn.real();
       angles(r % tokens, half + i) = turn.imag();
       for (Index head = 0; head < 3 * key_heads; ++head) {
-        const Index c = head / 3 * stride + 4 + head % 3 * dim + i;
+        const Index c = (head / 3 * 4 + head % 3) * dim + i;
         const auto turned = std::complex(x(r, c), x(r, c + half)) * (inverse ? std::conj(turn) : turn);
         wanted(r, c) = turned.real();
         wanted(r, c + half) = turned.imag();
       }
     }
   }
-  const Rope op{{bench.put(x), 4, stride}, 3, bench.put(angles, DType::f32), inverse};
+  const Tensor fused = bench.put(x);
+  const Tensor queries = bench.blank(x.rows, x.cols / 2, bench.dtype());
+  const Tensor keys = bench.blank(x.rows, x.cols / 2, bench.dtype());
+  Rope op{{{fused, 0, 4 * dim}, {fused, 2 * dim, 4 * dim}, {fused, 3 * dim, 4 * dim}},
+          {{queries, 0, 2 * dim}, {keys, 0, 2 * dim}, {keys, dim, 2 * dim}},
+          2,
+          bench.put(angles, DType::f32),
+          inverse};
   bench.run(op);
-  CHECK(bench.error(op.x.tensor, wanted) <= 1);
+  op.to = op.from;
+  bench.run(op);
+  CHECK(bench.error(fused, wanted) <= 1);
+  for (Index head = 0; head < 2 * key_heads; ++head) {
+    const Tensor apart = (head % 2 == 0 ? queries : keys).col_range(Range{head / 2, head / 2 + 1}.scaled(2 * dim));
+    CHECK(bench.error(apart, bench.get(fused.col_range(Range{head, head + 1}.scaled(2 * dim))), 0) == 0);
+  }
 }
 
 TEST_CASE("RoPE turns element i of a head with element i + dim / 2, and back", "[kernels]") {
   on_every_backend([](Bench& bench) {
-    for (const auto& [tokens, key_heads, dim] : {std::array<Index, 3>{5, 2, 38}, {3, 1, 64}, {0, 2, 8}, {5, 0, 8}}) {
-      for (const bool inverse : {false, true}) check_rope(bench, tokens, key_heads, dim, inverse);
+    for (const auto& [tokens, key_heads, dim] : {std::array<Index, 3>{5, 2, 38}, {3, 2, 64}, {0, 2, 8}, {5, 0, 8}}) {
+      for (const Index gap : {3, 0}) {
+        bench.set_gap(gap);
+        for (const bool inverse : {false, true}) check_rope(bench, tokens, key_heads, dim, inverse);
+      }
     }
   });
 }

@@ -132,17 +132,18 @@ TEST_CASE("an MLP's matmuls with their epilogues", "[.][gpu]") {
 }
 
 Results attend(Bench& bench, const AttentionShape& shape, float probability) {
-  const Index rows = shape.samples.size() * shape.all_tokens;
-  const Index width = shape.query_heads() * shape.head_dim;
-  const Index fused_width = width + 2 * shape.heads.size() * shape.head_dim;
-  const Tensor qkv = bench.put(bench.random(rows, fused_width));
-  const Tensor d_qkv = bench.blank(rows, fused_width, bench.dtype());
-  const Attention op{shape, dropout_of(bench, probability, Purpose::attention_dropout), fused_views(qkv, qkv, shape),
-                     bench.blank(rows, width, bench.dtype()),
-                     bench.blank(shape.samples.size() * shape.query_heads(), shape.all_tokens, DType::f32)};
+  const Index samples = shape.samples.size();
+  const Index dim = shape.head_dim;
+  const Tensor queries = bench.put(bench.random(samples * shape.queries.size(), shape.query_heads() * dim));
+  const Tensor keys = bench.put(bench.random(samples * shape.keys.size(), 2 * shape.heads.size() * dim));
+  const auto like = [&](const Tensor& tensor) { return bench.blank(tensor.rows, tensor.cols, bench.dtype()); };
+  const Attention op{shape, dropout_of(bench, probability, Purpose::attention_dropout), views_of(queries, keys, shape),
+                     like(queries), bench.blank(samples * shape.query_heads(), shape.queries.size(), DType::f32)};
+  const AttentionBackward backward{op, bench.put(bench.random(queries.rows, queries.cols)),
+                                   views_of(like(queries), like(keys), shape)};
   bench.run(op);
-  bench.run(AttentionBackward{op, bench.put(bench.random(rows, width)), fused_views(d_qkv, d_qkv, shape)});
-  return {op.out, op.log_sum_exp, d_qkv};
+  bench.run(backward);
+  return {op.out, op.log_sum_exp, backward.d_qkv.q.tensor, backward.d_qkv.k.tensor};
 }
 
 // cuDNN then takes samples or heads in runs, whose statistics are not all aligned. Batched matmuls take some heads,
@@ -150,11 +151,52 @@ Results attend(Bench& bench, const AttentionShape& shape, float probability) {
 TEST_CASE("attention in pieces that fit a small workspace", "[.][gpu]") {
   for (const AttentionShape& shape : {AttentionShape{{1, 4}, {1, 6}, {0, 21}, {0, 21}, 6, 21, 16},
                                       AttentionShape{{1, 3}, {1, 4}, {0, 21}, {0, 21}, 6, 21, 16, 2, true}}) {
-    for (const auto& [kib, probability] : {std::pair{512, 0.0F}, {128, 0.0F}, {32, 0.25F}, {8, 0.25F}}) {
+    for (const auto& [kib, probability] : {std::pair{512, 0.25F}, {128, 0.0F}, {32, 0.0F}, {8, 0.25F}}) {
       INFO(kib << " KiB, groups of " << shape.group);
       const auto work = [&, dropout = probability](Bench& bench) { return attend(bench, shape, dropout); };
       check_beside_cpu(work, 2, {.most_workspace = Index{kib} << 10U});
     }
+  }
+}
+
+// Tiles of 128, of which the last is shorter or takes a lone token too. Each tile's terms are rounded.
+TEST_CASE("attention in tiles, where one head's masks or scores exceed the workspace", "[.][gpu]") {
+  const auto check = [](const AttentionShape& shape, float probability, bool deterministic) {
+    INFO(shape.queries.size() << " queries, dropout " << probability);
+    check_beside_cpu([&](Bench& bench) { return attend(bench, shape, probability); }, 3,
+                     {.deterministic = deterministic, .most_workspace = Index{64} << 10U});
+  };
+  check({{1, 2}, {1, 3}, {5, 262}, {5, 262}, 3, 270, 8, 2, true}, 0.25F, false);
+  check({{0, 1}, {0, 1}, {0, 259}, {0, 259}, 1, 259, 8, 1, true}, 0, true);
+  check({{0, 2}, {0, 1}, {140, 271}, {0, 133}, 1, 271, 8, 1, true}, 0.25F, true);  // a turn of the ring
+}
+
+// With the smaller workspace, the rows go in several pieces.
+TEST_CASE("a large matmul whose operands are not aligned runs on padded copies", "[.][gpu]") {
+  for (const auto& [k, n, kib] : {std::array<Index, 3>{67, 69, 1024}, {72, 65, 32}, {65, 64, 32}}) {
+    INFO(k << " x " << n);
+    const auto dense = [k = k, n = n](Bench& bench) {
+      constexpr Index kRows = 261;
+      const auto rounded = [&](Index rows, Index cols) { return bench.put(bench.random(rows, cols, 0.25)); };
+      const auto f32 = [&](Index rows, Index cols) { return bench.put(bench.random(rows, cols), DType::f32); };
+      const Tensor y = rounded(kRows, n);
+      const Tensor stream = f32(kRows, k);
+      const MatMul forward{.a = rounded(kRows, k),
+                           .b = rounded(k, n),
+                           .out = rounded(kRows, n),
+                           .bias = f32(1, n),
+                           .epilogue = Gelu{.form = GeluForm::tanh, .y = y}};
+      const MatMul dx{.a = rounded(kRows, n),
+                      .b = forward.b,
+                      .out = rounded(kRows, k),
+                      .transpose_b = true,
+                      .epilogue = Copy{.to = stream, .plus = stream}};
+      const MatMul dw{
+          .a = forward.a, .b = dx.a, .out = f32(k, n), .transpose_a = true, .accumulate = true, .b_sums = f32(1, n)};
+      for (const MatMul& op : {forward, dx, dw}) bench.run(op);
+      return Results{y, stream, dw.out, dw.b_sums};
+    };
+    check_beside_cpu(dense, 1, {.most_workspace = kib << 10U, .large_matmul = 1});
   }
 }
 

@@ -16,16 +16,16 @@ std::vector<Sample> text_of(Index rows) {
 void check_lookup(Bench& bench, Index rows, Index features, Range tokens) {
   const std::vector<Sample> text = text_of(rows);
   const auto* samples = bench.put_raw(text).row<Sample>(0);
-  const Matrix table = bench.random(features, tokens.size());
+  const Matrix table = bench.random(tokens.size(), features);
   const Matrix dy = bench.random(rows, features);
   Matrix y(rows, features);
-  Matrix d_table = bench.random(features, tokens.size());
+  Matrix d_table = bench.random(tokens.size(), features);
   const LookupBackward backward{bench.put(dy), samples, tokens.begin, bench.put(d_table, DType::f32), kPadding};
   for (Index r = 0; r < rows; ++r) {
     const Index token = text[r].input;
     for (Index f = 0; f < features && tokens.contains(token); ++f) {
-      y(r, f) = table(f, token - tokens.begin);
-      if (token != kPadding) d_table(f, token - tokens.begin) += dy(r, f);
+      y(r, f) = table(token - tokens.begin, f);
+      if (token != kPadding) d_table(token - tokens.begin, f) += dy(r, f);
     }
   }
   for (const DType dtype : {bench.dtype(), DType::f32}) {
@@ -44,6 +44,8 @@ TEST_CASE("a lookup and its gradient, on a part of the vocabulary that may be em
     check_lookup(bench, 20, 5, {17, 17});
     check_lookup(bench, 0, 5, {9, 32});
     check_lookup(bench, 20, 0, {9, 32});
+    bench.set_gap(8);  // aligned rows
+    check_lookup(bench, 90, 24, {1, 33});
   });
 }
 
@@ -52,12 +54,12 @@ TEST_CASE("a lookup's gradient adds the rows in their order, so its bits repeat"
     constexpr Index kRows = 1100;  // enough for the CPU to use its threads
     const std::vector<Sample> text = text_of(kRows);
     const Matrix dy = bench.random(kRows, 40);
-    Matrix wanted = bench.random(40, 41);
+    Matrix wanted = bench.random(41, 40);
     const LookupBackward op{bench.put(dy), bench.put_raw(text).row<Sample>(0), 0, bench.put(wanted, DType::f32)};
     bench.run(op);
     for (Index r = 0; r < kRows; ++r) {
       for (Index f = 0; f < dy.cols; ++f)
-        wanted(f, text[r].input) = round_to(DType::f32, wanted(f, text[r].input) + dy(r, f));
+        wanted(text[r].input, f) = round_to(DType::f32, wanted(text[r].input, f) + dy(r, f));
     }
     CHECK((bench.get(op.d_table).values == wanted.values));
   });

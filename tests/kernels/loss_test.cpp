@@ -3,6 +3,7 @@
 
 #include "tests/kernels/bench.hpp"
 #include "tests/support/catch.hpp"
+#include "tests/support/helpers.hpp"
 
 namespace vit::test {
 namespace {
@@ -72,15 +73,14 @@ struct Text {
     logits(13, 2) = 20;
   }
 
-  // The gradient replaces the logits. Returns it, and the totals as bytes.
+  // The gradient replaces the logits, which a GPU takes in 16 bits too. Returns it, and the totals as bytes.
   std::pair<Tensor, Tensor> run(Bench& bench) const {
-    const Tensor x = bench.put(logits, DType::f32);
+    const Tensor x = bench.put(logits, test_device() == "cuda" ? bench.dtype() : DType::f32);
     const Tensor summaries = bench.blank(kRows, kSummaryCols, DType::f32);
     const Tensor totals = bench.put_raw<Totals>({{.targets = 100}});
     const auto* labels = bench.put_raw(samples).row<Sample>(0);
     const auto* state = bench.put_raw<StepState>({{.loss_weight = 4}}).row<StepState>(0);
-    bench.run(SummariseLogits{x, labels, 0, summaries});
-    bench.run(CrossEntropy{x, labels, 0, kClasses, summaries, 0, state, totals.row<Totals>(0), x});
+    bench.run(CrossEntropy{x, labels, 0, kClasses, summaries, 0, state, totals.row<Totals>(0), x, true});
     return {x, totals};
   }
 
@@ -102,12 +102,15 @@ TEST_CASE("cross-entropy in place over a large vocabulary, with rows that have n
         d_logits(r, c) = (std::exp(text.logits(r, c)) / sum - (c == label ? 1 : 0)) * 4;
       loss += std::log(sum) - text.logits(r, label);
     }
-    const auto [gradient, totals] = text.run(bench);
-    const auto got = bench.get_raw<Totals>(totals);
-    CHECK(got.targets == 111);
-    CHECK(got.correct == 2);  // rows 1 and 13
-    CHECK(std::abs(got.loss / loss - 1) < 2e-6);
-    CHECK(bench.error(gradient, d_logits) <= 1);
+    for (const Index gap : {3, 5}) {  // the second aligns the rows
+      bench.set_gap(gap);
+      const auto [gradient, totals] = text.run(bench);
+      const auto got = bench.get_raw<Totals>(totals);
+      CHECK(got.targets == 111);
+      CHECK(got.correct == 2);  // rows 1 and 13
+      CHECK(std::abs(got.loss / loss - 1) < 2e-6);
+      CHECK(bench.error(gradient, d_logits) <= 1);
+    }
   });
 }
 

@@ -92,7 +92,7 @@ TEST_CASE("attention passes on NaN in a query, a key or a value", "[kernels]") {
         const Tensor qkv = bench.put(spoiled(bench, part * kDim, 3 * kDim));
         const Attention op{shape,
                            {},
-                           fused_views(qkv, qkv, shape),
+                           {{qkv, 0, qkv.cols}, {qkv, kDim, qkv.cols}, {qkv, 2 * kDim, qkv.cols}},
                            bench.put(Matrix(kRows, kDim)),
                            bench.put(Matrix(1, kRows), DType::f32)};
         bench.run(op);
@@ -113,12 +113,13 @@ TEST_CASE("SwiGLU, RoPE and the lookup pass NaN on", "[kernels]") {
       CHECK(is_nan(bench, dx, 1, 2 * col));
     }
 
-    const Tensor x = bench.put(spoiled(bench, col, 2 * kCols));
-    bench.run(Rope{{x, 0, 2 * kCols}, 1, bench.put(bench.random(kRows, 2 * kCols), DType::f32)});
+    const Tensor x = bench.put(spoiled(bench, col, 6 * kCols));
+    const Qkv heads{{x, 0, x.cols}, {x, 2 * kCols, x.cols}, {x, 4 * kCols, x.cols}};
+    bench.run(Rope{heads, heads, 1, bench.put(bench.random(kRows, 2 * kCols), DType::f32)});
     CHECK(is_nan(bench, x, 1, kCols + col));
 
-    const auto* samples = bench.put_raw<Sample>({{.input = static_cast<int>(col)}}).row<Sample>(0);
-    const Lookup lookup{bench.put(spoiled(bench, col)), samples, 0, bench.put(Matrix(1, kRows))};
+    const auto* samples = bench.put_raw<Sample>({{.input = 1}}).row<Sample>(0);
+    const Lookup lookup{bench.put(spoiled(bench, col)), samples, 0, bench.put(Matrix(1, kCols))};
     bench.run(lookup);
     const LookupBackward backward{lookup.y, samples, 0, bench.put(Matrix(kRows, kCols), DType::f32)};
     bench.run(backward);

@@ -28,8 +28,8 @@ TEST_CASE("a graph looks up each step's tokens, and adds their gradient", "[kern
   on_every_backend([](Bench& bench) {
     constexpr Index kFeatures = 5;
     constexpr int kTokens = 7;
-    const Matrix table = bench.random(kFeatures, kTokens);
-    Matrix wanted(kFeatures, kTokens);
+    const Matrix table = bench.random(kTokens, kFeatures);
+    Matrix wanted(kTokens, kFeatures);
     std::vector<Sample> text(9);
     const Tensor samples = bench.put_raw(text);
     const Lookup lookup{bench.put(table), samples.row<Sample>(0), 0,
@@ -39,7 +39,7 @@ TEST_CASE("a graph looks up each step's tokens, and adds their gradient", "[kern
     for (int step = 1; step <= 5; ++step) {
       for (int r = 0; r < std::ssize(text); ++r) {
         const int token = text[r].input = (r * r + step) * step % kTokens;
-        for (Index f = 0; f < kFeatures; ++f) wanted(f, token) += table(f, token);
+        for (Index f = 0; f < kFeatures; ++f) wanted(token, f) += table(token, f);
       }
       bench.run(Upload{text.data(), samples});
       graph([&] {

@@ -32,24 +32,25 @@ StemLayer::StemLayer(Context& context, std::size_t number, StemInit init, const 
 
 StemLayer::Saved StemLayer::forward(const Pass& pass, const Tensor& x) const {
   const Arena::Scope scope(context_.scratch());
-  const Tensor convolved = convolution_.forward({pass.samples, convolved_}, x, context_.scratch(), DType::f32);
+  const Tensor convolved =
+      convolution_.forward({pass.samples, convolved_}, x, context_.scratch(), context_.result_type());
   const Index rows = convolved.rows / convolved_.size() * pooled_.size();
-  const Tensor pooled = context_.scratch().take(rows, convolved.cols, DType::f32);
+  const Tensor pooled = context_.scratch().take(rows, convolved.cols, convolved.dtype);
   const Tensor winners = pass.tape.take(rows, convolved.cols, DType::u8);
   context_.run(ReluPool{pooling_, convolved, pooled, winners});
   return {winners, onward_.run({pass.samples, pooled_}, pooled, pass.tape, context_.compute)};
 }
 
 Tensor StemLayer::backward(const Pass& pass, const Tensor& x, const Saved& saved, const Tensor& dy) const {
-  const Tensor d_pooled = back_.run({pass.samples, pooled_}, dy, DType::f32);
+  const Tensor d_pooled = back_.run({pass.samples, pooled_}, dy, context_.result_type());
   const Index rows = d_pooled.rows / pooled_.size() * convolved_.size();
-  Tensor d_convolved = context_.scratch().take(rows, d_pooled.cols, DType::f32);
+  Tensor d_convolved = context_.scratch().take(rows, d_pooled.cols, d_pooled.dtype);
   context_.run(ReluPoolBackward{pooling_, d_pooled, saved.winners, d_convolved});
-  if (context_.compute != DType::f32) {
+  if (d_convolved.dtype != context_.compute) {
     const Tensor wide = std::exchange(d_convolved, context_.scratch().take(rows, d_pooled.cols, context_.compute));
     context_.run(Copy{.from = wide, .to = d_convolved});
   }
-  if (!first_) return convolution_.backward({pass.samples, convolved_}, x, d_convolved, DType::f32, pass.stash);
+  if (!first_) return convolution_.backward({pass.samples, convolved_}, x, d_convolved, d_pooled.dtype, pass.stash);
   convolution_.backward_parameters({pass.samples, convolved_}, x, d_convolved, pass.stash);
   return {};
 }

@@ -1,5 +1,6 @@
 // A double of cuBLASLt: column-major D = epilogue(alpha op(A) op(B) + beta C), in strided batches.
 // Before sm_80 it has no algorithm for bf16, and no epilogue from fp16 into fp32, so that the fallbacks run.
+// Of its two offers, the second is the faster on GPUs with even numbers, and the first on the others.
 #include <cublasLt.h>
 
 #include <array>
@@ -111,6 +112,17 @@ bool validate(const Description& description, const Layouts& layouts) {
     require_on_device(description.aux, Layout{d.type, d.rows, d.cols, description.aux_leading}.bytes(), "GELU's input");
   }
   return !lists("EMULATED_REFUSES", "cublas_epilogues") && (!old || d.type == a.type);
+}
+
+// The real library takes a large matmul with unaligned operands, but runs it several times more slowly.
+void require_fast_kernel(const Layouts& layouts, const std::array<const void*, 4>& pointers) {
+  const auto& [a, b, c, d] = layouts;
+  if (a.rows * a.cols * d.cols < std::int64_t{1} << 30U || std::min({a.rows, a.cols, d.cols}) < 64) return;
+  for (std::size_t i = 0; i < layouts.size(); ++i) {
+    const auto step = static_cast<std::int64_t>(16 / size_of(layouts[i].type));
+    require(alignment_of(pointers[i]) >= 16 && layouts[i].leading % step == 0 && layouts[i].rows % step == 0,
+            "a large matmul has an operand that is not aligned to 16 bytes");
+  }
 }
 
 double gelu(double x) { return x / 2 * (1 + std::tanh(0.7978845608028654 * (x + 0.044715 * x * x * x))); }
@@ -256,6 +268,7 @@ cublasStatus_t cublasLtMatmul(cublasLtHandle_t /*handle*/, cublasLtMatmulDesc_t 
     require_on_device(pointers[i], layouts[i].bytes(), "a matmul's operand");
     require(alignment_of(pointers[i]) >= needs.alignments[i], "an operand is less aligned than its algorithm assumes");
   }
+  require_fast_kernel(layouts, pointers);
   require(c != d || layouts[2].leading == layouts[3].leading, "C and D share memory but not a layout");
   require(alignment_of(description.bias) >= 16 && alignment_of(description.aux) >= 16,
           "an epilogue's operand is not aligned");
@@ -267,6 +280,12 @@ cublasStatus_t cublasLtMatmul(cublasLtHandle_t /*handle*/, cublasLtMatmulDesc_t 
       (needs.place == 0 && lists("EMULATED_REFUSES", "cublas_first_algorithms")))
     return CUBLAS_STATUS_NOT_SUPPORTED;
 
+  int gpu = 0;
+  cudaGetDevice(&gpu);
+  const bool fused =
+      description.epilogue != CUBLASLT_EPILOGUE_DEFAULT && description.epilogue != CUBLASLT_EPILOGUE_BIAS;
+  spend((needs.place == gpu % 2 ? 0.02 : 0.01) + (fused && lists("EMULATED_SLOW", "epilogues") ? 1 : 0));
+  if (needs.place > 0) count_issued("later_offer");
   enqueue(stream, "matmul", [=, alpha = *static_cast<const float*>(alpha), beta = *static_cast<const float*>(beta)] {
     const Layout& out = layouts[3];
     for (int matrix = 0; matrix < out.count; ++matrix) {

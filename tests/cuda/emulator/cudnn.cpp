@@ -1,6 +1,8 @@
 // A double of cuDNN's backend, under the real frontend. Its heuristic offers an engine that is not repeatable first.
 #include "tests/cuda/emulator/cudnn.hpp"
 
+#include <algorithm>
+
 using namespace vit::emulator;
 
 // NOLINTNEXTLINE(readability-identifier-naming): the real header names it
@@ -27,8 +29,18 @@ Descriptor::Attribute attribute_of(T value) {
   return {1, {first, first + sizeof value}};
 }
 
-// Backward, which has several matmuls, stores the scores' gradient. The tiles are larger than the caller expects for
-// sequences over 256 tokens, so that it has to ask.
+// The frontend asks for them by giving a matmul a result in f32 that reaches memory.
+bool uses_atomics(const Descriptor& graph) {
+  return std::ranges::any_of(graph.attributes.at(CUDNN_ATTR_OPERATIONGRAPH_OPS).children,
+                             [](const Descriptor& operation) {
+                               if (operation.type != CUDNN_BACKEND_OPERATION_MATMUL_DESCRIPTOR) return false;
+                               const Descriptor& result = operation.child(CUDNN_ATTR_OPERATION_MATMUL_CDESC);
+                               return !result.flag(CUDNN_ATTR_TENSOR_IS_VIRTUAL) &&
+                                      result.value<cudnnDataType_t>(CUDNN_ATTR_TENSOR_DATA_TYPE) == CUDNN_DATA_FLOAT;
+                             });
+}
+
+// Backward, which has several matmuls, either adds up dQ in f32 with atomics, or stores the scores' gradient.
 std::int64_t workspace_of(const Descriptor& graph) {
   std::int64_t largest = 0;
   int matmuls = 0;
@@ -36,11 +48,11 @@ std::int64_t workspace_of(const Descriptor& graph) {
     if (operation.type != CUDNN_BACKEND_OPERATION_MATMUL_DESCRIPTOR) continue;
     const auto sizes =
         operation.child(CUDNN_ATTR_OPERATION_MATMUL_CDESC).list<std::int64_t>(CUDNN_ATTR_TENSOR_DIMENSIONS);
-    const auto padded = [](std::int64_t size) { return size <= 128 ? 128 : (size + 255) / 256 * 256; };
+    const auto padded = [](std::int64_t size) { return (size + 127) / 128 * 128; };
     largest = std::max(largest, 2 * sizes[0] * sizes[1] * padded(sizes[2]) * padded(sizes[3]));
     ++matmuls;
   }
-  return 4096 + (matmuls > 2 ? largest : 0);
+  return 4096 + (matmuls > 2 && !uses_atomics(graph) ? largest : 0);
 }
 
 const Descriptor& graph_of(const Descriptor& plan) {
@@ -152,9 +164,9 @@ cudnnStatus_t cudnnBackendExecute(cudnnHandle_t handle, cudnnBackendDescriptor_t
                                   cudnnBackendDescriptor_t opaque) {
   const Descriptor& engine =
       open(plan).child(CUDNN_ATTR_EXECUTION_PLAN_ENGINE_CONFIG).child(CUDNN_ATTR_ENGINECFG_ENGINE);
-  require(!engine.has(CUDNN_ATTR_ENGINE_NUMERICAL_NOTE), "an engine runs whose results do not repeat");
   const Descriptor& pack = open(opaque);
   const Descriptor& graph = graph_of(open(plan));
+  if (engine.has(CUDNN_ATTR_ENGINE_NUMERICAL_NOTE) || uses_atomics(graph)) count("unrepeatable");
   void* workspace = pack.value<void*>(CUDNN_ATTR_VARIANT_PACK_WORKSPACE);
   const std::int64_t bytes = workspace_of(graph);
   require_on_device(workspace, bytes, "cuDNN's workspace");

@@ -39,6 +39,8 @@ struct Descriptor {
   T value(cudnnBackendAttributeName_t name) const {
     return list<T>(name).at(0);
   }
+
+  bool flag(cudnnBackendAttributeName_t name) const { return has(name) && value<char>(name) != 0; }
 };
 
 // Checks the operations against the manual's rules for fused attention, and returns the work of computing them.

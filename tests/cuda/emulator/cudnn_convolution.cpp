@@ -1,4 +1,4 @@
-// A double of cuDNN's convolutions on channels-last fp32 tensors. Before sm_80 it turns down three spatial dimensions,
+// A double of cuDNN's convolutions on channels-last tensors. Before sm_80 it turns down three spatial dimensions,
 // so that the fallback runs: y when it is asked for the workspace, and the gradients only when they are to run.
 #include <cudnn.h>
 
@@ -17,6 +17,7 @@ namespace {
 
 // Dimensions are [samples, channels, positions...], or [out, in, taps...] for a filter.
 struct Shape {
+  Number type = Number::f32;
   std::vector<int> dims;
 
   std::int64_t positions() const {
@@ -26,8 +27,11 @@ struct Shape {
   }
   std::int64_t size() const { return positions() * dims[0] * dims[1]; }
 
-  void set(cudnnDataType_t type, int count, const int* sizes) {
-    require(type == CUDNN_DATA_FLOAT, "only convolutions in fp32 are emulated");
+  void set(cudnnDataType_t given, int count, const int* sizes) {
+    static const std::map<cudnnDataType_t, Number> numbers{
+        {CUDNN_DATA_FLOAT, Number::f32}, {CUDNN_DATA_HALF, Number::f16}, {CUDNN_DATA_BFLOAT16, Number::bf16}};
+    type = numbers.at(given);
+    require(type != Number::bf16 || setting("EMULATED_ARCH", 90) >= 80, "a convolution in bf16 needs sm_80");
     require(count == 4 || count == 5, "a convolution's operand needs four or five dimensions");
     dims.assign(sizes, sizes + count);
     require(std::ranges::min(dims) > 0, "a convolution's operand is empty");
@@ -65,6 +69,8 @@ struct Problem {
   bool validate() const {
     const auto& [xs, ws, ys] = std::array{shapes[x].dims, shapes[w].dims, shapes[y].dims};
     require(deterministic, "a convolution's algorithm does not repeat, or does not take channels-last filters");
+    require(shapes[x].type == shapes[w].type && shapes[y].type == shapes[w].type, "a convolution's types differ");
+    require(shapes[w].type == Number::f32 || slide.math != CUDNN_FMA_MATH, "a 16-bit convolution shuns tensor cores");
     require(xs.size() == slide.stride.size() + 2 && ws.size() == xs.size() && ys.size() == xs.size(),
             "a convolution's descriptors differ in their number of dimensions");
     require(xs[0] == ys[0] && xs[1] == ws[1] && ys[1] == ws[0], "a convolution's samples or channels do not agree");
@@ -103,7 +109,7 @@ struct Problem {
     std::vector<float> sums(shapes[written].size());
     const auto add = [&](const std::array<std::int64_t, 3>& at) {
       const auto value = [&](int operand) {
-        const std::uint32_t bits = static_cast<const std::uint32_t*>(data[operand])[at[operand]];
+        const auto bits = std::bit_cast<std::uint32_t>(read(shapes[w].type, data[operand], at[operand]));
         return std::bit_cast<float>((bits + (dropped + 1) / 2) & ~dropped);
       };
       sums[at[written]] += value((written + 1) % 3) * value((written + 2) % 3);
@@ -144,12 +150,13 @@ cudnnStatus_t run(cudnnHandle_t handle, const Problem& problem, const std::array
   };
   require_usable(workspace, bytes, "a convolution's workspace");
   for (const Operand operand : {x, w, y})
-    require_usable(data[operand], problem.shapes[operand].size() * sizeof(float), "a convolution's operand");
+    require_usable(data[operand], problem.shapes[operand].size() * size_of(problem.shapes[w].type),
+                   "a convolution's operand");
   cudaStream_t stream = nullptr;
   cudnnGetStream(handle, &stream);
   enqueue(stream, "convolution", [=] {
     std::memset(workspace, 0x7F, bytes);  // before and after, in case it overlaps an operand
-    std::ranges::copy(problem.compute(data), static_cast<float*>(result));
+    for (std::int64_t i = 0; const float sum : problem.compute(data)) write(problem.shapes[w].type, result, i++, sum);
     std::memset(workspace, 0x7F, bytes);
   });
   return CUDNN_STATUS_SUCCESS;
@@ -196,7 +203,7 @@ cudnnStatus_t cudnnSetFilterNdDescriptor(cudnnFilterDescriptor_t filter, cudnnDa
 cudnnStatus_t cudnnSetConvolutionNdDescriptor(cudnnConvolutionDescriptor_t slide, int count, const int* padding,
                                               const int* stride, const int* dilation, cudnnConvolutionMode_t mode,
                                               cudnnDataType_t type) {
-  require(type == CUDNN_DATA_FLOAT, "fp32 tensors need sums in fp32");
+  require(type == CUDNN_DATA_FLOAT, "a convolution does not add up in fp32");
   for (int dim = 0; dim < count; ++dim) {
     require(padding[dim] >= 0 && stride[dim] > 0, "a convolution's padding or stride is out of range");
     require(dilation[dim] == 1, "dilation is not emulated");

@@ -27,6 +27,7 @@ struct Array {
   void* data = nullptr;
 
   std::size_t bytes() const { return (dot(sizes, strides) - dot({1, 1, 1, 1}, strides) + 1) * size_of(type); }
+  Four packed_strides() const { return {sizes[1] * sizes[2] * sizes[3], sizes[2] * sizes[3], sizes[3], 1}; }
 
   // For an operand with fewer heads than the result, each of which serves a group of the result's.
   Four grouped(Four at, const Array& result) const {
@@ -61,7 +62,9 @@ class Graph {
   }
 
  private:
-  Array array_of(const Descriptor& tensor) {
+  enum class Role : std::uint8_t { heads, other };  // such as statistics, or the mask of dropout
+
+  Array array_of(const Descriptor& tensor, Role role = Role::other) {
     static const std::map<cudnnDataType_t, Number> numbers{
         {CUDNN_DATA_FLOAT, Number::f32},
         {CUDNN_DATA_HALF, Number::f16},
@@ -74,14 +77,10 @@ class Graph {
     std::copy_backward(sizes.begin(), sizes.end(), array.sizes.end());
     std::copy_backward(strides.begin(), strides.end(), array.strides.end());
     const auto name = tensor.value<std::int64_t>(CUDNN_ATTR_TENSOR_UNIQUE_ID);
-    const auto flag = [&](cudnnBackendAttributeName_t attribute) {
-      return tensor.has(attribute) && tensor.value<char>(attribute) != 0;
-    };
-    const bool by_value = flag(CUDNN_ATTR_TENSOR_IS_BY_VALUE);
-    if (by_value || flag(CUDNN_ATTR_TENSOR_IS_VIRTUAL)) {
+    const bool by_value = tensor.flag(CUDNN_ATTR_TENSOR_IS_BY_VALUE);
+    if (by_value || tensor.flag(CUDNN_ATTR_TENSOR_IS_VIRTUAL)) {
       // Virtual tensors are packed here. Their strides matter only to a reshape.
-      array.strides = {array.sizes[1] * array.sizes[2] * array.sizes[3], array.sizes[2] * array.sizes[3],
-                       array.sizes[3], 1};
+      array.strides = array.packed_strides();
       const std::size_t bytes = by_value || setting("EMULATED_DRY", 0) == 0 ? array.bytes() : 0;
       array.data = own_.try_emplace(name, bytes, '\xFF').first->second.data();
       if (by_value) std::memcpy(array.data, pointers_.at(name), array.bytes());
@@ -94,24 +93,25 @@ class Graph {
             0,
         "a tensor is less aligned than its descriptor says");
     if (array.type == Number::f32) {
-      require(array.sizes[3] == 1 && array.strides == Four{array.sizes[1] * array.sizes[2], array.sizes[2], 1, 1},
-              "attention's operands are not 16-bit, or its statistics are not packed");
-    } else {
-      const int dim = array.strides[3] == 1 ? 3 : 2;  // K and V may come transposed
-      require(array.strides[dim] == 1 && array.sizes[dim] % 8 == 0 && array.sizes[dim] <= 128,
-              "a head's size is not supported");
-      require(array.strides[0] % 8 == 0 && array.strides[1] % 8 == 0 && array.strides[5 - dim] % 8 == 0,
-              "a stride is not a multiple of 16 bytes");
-      require(array.sizes[5 - dim] > 1, "a sequence has one token");
+      require(array.strides == array.packed_strides(), "attention's statistics or sums are not packed");
+      require(role != Role::heads, "attention's operands are not 16-bit");
+      return array;
     }
+    const int dim = array.strides[3] == 1 ? 3 : 2;  // K and V may come transposed
+    require(array.strides[0] % 8 == 0 && array.strides[1] % 8 == 0 && array.strides[5 - dim] % 8 == 0,
+            "a stride is not a multiple of 16 bytes");
+    require(array.sizes[5 - dim] > 1, "a sequence has one token");
+    require(role != Role::heads || (array.strides[dim] == 1 && array.sizes[dim] % 8 == 0 && array.sizes[dim] <= 128),
+            "a head's size is not supported");
     return array;
   }
 
   std::function<void()> compile(const Descriptor& operation) {
     const auto array = [&](cudnnBackendAttributeName_t name) { return array_of(operation.child(name)); };
+    const auto heads = [&](cudnnBackendAttributeName_t name) { return array_of(operation.child(name), Role::heads); };
     switch (operation.type) {
       case CUDNN_BACKEND_OPERATION_MATMUL_DESCRIPTOR:
-        return matmul(array(CUDNN_ATTR_OPERATION_MATMUL_ADESC), array(CUDNN_ATTR_OPERATION_MATMUL_BDESC),
+        return matmul(heads(CUDNN_ATTR_OPERATION_MATMUL_ADESC), heads(CUDNN_ATTR_OPERATION_MATMUL_BDESC),
                       array(CUDNN_ATTR_OPERATION_MATMUL_CDESC));
       case CUDNN_BACKEND_OPERATION_POINTWISE_DESCRIPTOR: return pointwise(operation);
       case CUDNN_BACKEND_OPERATION_REDUCTION_DESCRIPTOR:
@@ -131,9 +131,9 @@ class Graph {
       }
 #if CUDNN_VERSION >= 91301
       case CUDNN_BACKEND_OPERATION_SDPA_FWD_DESCRIPTOR:
-        return attention({array(CUDNN_ATTR_OPERATION_SDPA_FWD_QDESC), array(CUDNN_ATTR_OPERATION_SDPA_FWD_KDESC),
-                          array(CUDNN_ATTR_OPERATION_SDPA_FWD_VDESC), array(CUDNN_ATTR_OPERATION_SDPA_FWD_SCALEDESC),
-                          array(CUDNN_ATTR_OPERATION_SDPA_FWD_ODESC), array(CUDNN_ATTR_OPERATION_SDPA_FWD_STATSDESC)});
+        return attention({heads(CUDNN_ATTR_OPERATION_SDPA_FWD_QDESC), heads(CUDNN_ATTR_OPERATION_SDPA_FWD_KDESC),
+                          heads(CUDNN_ATTR_OPERATION_SDPA_FWD_VDESC), array(CUDNN_ATTR_OPERATION_SDPA_FWD_SCALEDESC),
+                          heads(CUDNN_ATTR_OPERATION_SDPA_FWD_ODESC), array(CUDNN_ATTR_OPERATION_SDPA_FWD_STATSDESC)});
 #endif
       default: reject("a cuDNN operation is not emulated");
     }
@@ -177,6 +177,7 @@ class Graph {
         {CUDNN_POINTWISE_MUL, [](float left, float right) { return left * right; }},
         {CUDNN_POINTWISE_DIV, [](float left, float right) { return left / right; }},
         {CUDNN_POINTWISE_CMP_GE, [](float left, float right) { return left >= right ? 1.0F : 0.0F; }},
+        {CUDNN_POINTWISE_IDENTITY, [](float left, float) { return left; }},
         {CUDNN_POINTWISE_EXP, [](float left, float) { return std::exp(left); }},
         {CUDNN_POINTWISE_LOG, [](float left, float) { return std::log(left); }}};
     return [=, rule = rules.at(mode)] { y.fill([&](const Four& at) { return rule(x(at), b(at)); }); };

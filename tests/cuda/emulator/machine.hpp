@@ -4,6 +4,7 @@
 //   EMULATED_MISSING=nccl,cudnn   libraries that cannot be loaded
 //   EMULATED_REFUSES=cudnn_plans  what the libraries turn down: cudnn_plans, cublas_epilogues, cublas_heuristics,
 //                                 cublas_first_algorithms or cublas_algorithms
+//   EMULATED_SLOW=epilogues       cuBLASLt's epilogues take longer than a pass of their own
 //   EMULATED_DRY=1                work is checked but not done, and the GPU's memory reads as zeros; for large shapes
 //   EMULATED_LINK_FAILS=1         NCCL reports that a peer is lost
 //   EMULATED_PATIENCE=120         seconds until a wait in NCCL counts as a deadlock
@@ -50,6 +51,8 @@ void write(Number type, void* base, std::int64_t index, float value);
 // ---- Streams. Work runs only when the host waits, and then in an order that only events constrain.
 
 void enqueue(cudaStream_t stream, const std::string& kind, std::function<void()> work);
+void count_issued(const std::string& kind);  // as captured_KIND during a capture
+void spend(double milliseconds);             // on the clock that events read, besides a little for each piece of work
 bool others_are_busy(cudaStream_t stream);
 void require_no_capture(const char* call);
 void finish_all();

@@ -126,9 +126,8 @@ cudaError_t cudaMemsetAsync(void* to, int value, std::size_t bytes, cudaStream_t
   return cudaSuccess;
 }
 
-// cuDNN's frontend links these for timing its plans, which would make a run differ from the last.
-cudaError_t cudaEventCreate(cudaEvent_t* /*event*/) { reject("work is timed"); }
-cudaError_t cudaEventSynchronize(cudaEvent_t /*event*/) { reject("work is timed"); }
-cudaError_t cudaEventElapsedTime(float* /*ms*/, cudaEvent_t /*start*/, cudaEvent_t /*end*/) { reject("work is timed"); }
+// cuDNN's frontend links these for timing its plans.
+cudaError_t cudaEventCreate(cudaEvent_t* /*event*/) { reject("cuDNN's plans are timed"); }
+cudaError_t cudaEventSynchronize(cudaEvent_t /*event*/) { reject("the host blocks on an event"); }
 cudaError_t cudaDeviceSynchronize() { reject("the host blocks on the device"); }
 // NOLINTEND(readability-inconsistent-declaration-parameter-name)

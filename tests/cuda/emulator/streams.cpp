@@ -64,7 +64,9 @@ struct CUstream_st {
 };
 
 struct CUevent_st {
+  bool timed;
   Mark mark;
+  double milliseconds = 0;
 };
 
 struct CUgraph_st {
@@ -76,6 +78,7 @@ struct CUgraphExec_st : CUgraph_st {};
 
 namespace {
 
+double milliseconds = 0;  // of all work that has been issued
 std::set<cudaStream_t> streams;
 std::unique_ptr<CUgraph_st> capture;
 
@@ -96,10 +99,15 @@ bool in_this_capture(const std::shared_ptr<Lane>& lane) {
 
 void vit::emulator::enqueue(cudaStream_t stream, const std::string& kind, std::function<void()> work) {
   require(!capture || known(stream).captured, "during a capture, work goes to a stream that has not joined it");
-  count(capture ? "captured_" + kind : kind);
+  count_issued(kind);
+  spend(0.001);
   if (setting("EMULATED_DRY", 0) != 0) work = [] {};
   known(stream).lane().left.push_back({std::move(work)});
 }
+
+void vit::emulator::count_issued(const std::string& kind) { count(capture ? "captured_" + kind : kind); }
+
+void vit::emulator::spend(double more) { milliseconds += more; }
 
 bool vit::emulator::others_are_busy(cudaStream_t stream) {
   const auto is_busy = [&](cudaStream_t other) { return other != stream && !other->live->left.empty(); };
@@ -149,8 +157,8 @@ cudaError_t cudaStreamQuery(cudaStream_t stream) {
   return cudaSuccess;
 }
 
-cudaError_t cudaEventCreateWithFlags(cudaEvent_t* event, unsigned /*flags*/) {
-  *event = new CUevent_st;
+cudaError_t cudaEventCreateWithFlags(cudaEvent_t* event, unsigned flags) {
+  *event = new CUevent_st{.timed = flags != cudaEventDisableTiming};
   return cudaSuccess;
 }
 
@@ -161,6 +169,17 @@ cudaError_t cudaEventDestroy(cudaEvent_t event) {
 
 cudaError_t cudaEventRecord(cudaEvent_t event, cudaStream_t stream) {
   event->mark = known(stream).end();
+  event->milliseconds = milliseconds;
+  return cudaSuccess;
+}
+
+cudaError_t cudaEventElapsedTime(float* elapsed, cudaEvent_t start, cudaEvent_t end) {
+  for (cudaEvent_t event : {start, end}) {
+    require(event->timed && event->mark.lane && event->mark.lane->done >= event->mark.items,
+            "an event is timed that has no timing, or has not happened yet");
+  }
+  count("timing");
+  *elapsed = static_cast<float>(end->milliseconds - start->milliseconds);
   return cudaSuccess;
 }
 

@@ -1,0 +1,29 @@
+#pragma once
+
+#include <memory>
+#include <optional>
+#include <string>
+
+#include "kernels/cuda/heads.hpp"
+#include "kernels/cuda/launcher.hpp"
+
+namespace vit::cuda {
+
+// One call of cuDNN's fused attention, forward or backward, with a mask of ours if there is dropout.
+class CudnnAttention {
+ public:
+  CudnnAttention() = default;
+  CudnnAttention(const CudnnAttention&) = delete;
+  CudnnAttention& operator=(const CudnnAttention&) = delete;
+  virtual ~CudnnAttention() = default;
+
+  // Builds the plan for a shape the first time, which takes about a second.
+  virtual std::optional<Refusal> prepare(const AttentionHeads& op) = 0;
+  virtual void run(const AttentionHeads& op) = 0;
+};
+
+// These are only for a cuDNN that has been loaded.
+std::unique_ptr<CudnnAttention> make_cudnn_attention(Launcher& launcher, bool deterministic);
+std::string cudnn_name();  // with its version
+
+}  // namespace vit::cuda
