@@ -13,6 +13,9 @@ set(CMAKE_CXX_STANDARD_REQUIRED ON)
 set(CMAKE_CXX_EXTENSIONS OFF)
 set(CMAKE_CXX_SCAN_FOR_MODULES OFF)
 set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
+# Most of a file's time goes to its headers, so files are compiled ten at a time. The `lint` preset has them one by one.
+option(CMAKE_UNITY_BUILD "Compile several files as one" ON)
+set(CMAKE_UNITY_BUILD_BATCH_SIZE 10)
 set(CMAKE_RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR})
 
 find_program(CCACHE ccache)
@@ -52,6 +55,9 @@ include_directories(${PROJECT_SOURCE_DIR})
 set(flags -Wall -Wextra -Wpedantic -Wno-missing-field-initializers)
 if(CMAKE_CXX_COMPILER_ID STREQUAL GNU AND CMAKE_CXX_COMPILER_VERSION MATCHES "^12\\.")
   list(APPEND flags -Wno-restrict)  # GCC 12 sees an overlap in "literal" + std::string
+endif()
+if(CMAKE_CXX_COMPILER_ID STREQUAL GNU)
+  list(APPEND flags -Wno-subobject-linkage)  # GCC takes each file of a unity build for a header
 endif()
 if(VIT_SANITIZE)
   list(APPEND flags -fsanitize=address,undefined -fno-sanitize-recover=all -fno-omit-frame-pointer)

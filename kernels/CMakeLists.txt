@@ -19,6 +19,7 @@ add_library(vit_kernels STATIC
   cpu/tiles.cpp
   cpu/team.cpp
   work.cpp)
+set_target_properties(vit_kernels PROPERTIES UNITY_BUILD OFF)  # Highway includes each file once for each instruction set
 target_include_directories(vit_kernels SYSTEM PRIVATE ${DNNL_INCLUDE_DIR})
 target_link_libraries(vit_kernels PRIVATE ${DNNL_LIBRARY} hwy::hwy OpenMP::OpenMP_CXX)
 # The kernels keep vectors in arrays, which needs a size known when compiling. ARM servers therefore use NEON.

@@ -11,7 +11,7 @@ namespace {
 constexpr std::size_t kWorkspaceBytes = std::size_t{32} << 20U;  // what NVIDIA advises for Hopper
 constexpr int kCandidates = 8;
 
-void check(cublasStatus_t status) {
+void check_cublas(cublasStatus_t status) {
   if (status != CUBLAS_STATUS_SUCCESS)
     throw std::runtime_error(std::string("cuBLASLt: ") + cublasLtGetStatusString(status));
 }
@@ -22,7 +22,7 @@ bool accepted(cublasStatus_t status) {
       status == CUBLAS_STATUS_INVALID_VALUE) {
     return false;
   }
-  check(status);
+  check_cublas(status);
   return true;
 }
 
@@ -30,7 +30,7 @@ Index leading(const Tensor& tensor) { return std::max(tensor.stride, tensor.cols
 
 template <class T>
 void set(cublasLtMatmulDesc_t description, cublasLtMatmulDescAttributes_t attribute, const T& value) {
-  check(cublasLtMatmulDescSetAttribute(description, attribute, static_cast<const void*>(&value), sizeof(T)));
+  check_cublas(cublasLtMatmulDescSetAttribute(description, attribute, static_cast<const void*>(&value), sizeof(T)));
 }
 
 void set_pointers(cublasLtMatmulDesc_t description, const LtCall& call) {
@@ -57,7 +57,7 @@ std::uint32_t alignment(const Tensor& tensor) {
 CublasLt::CublasLt(cudaStream_t stream, bool tf32)
     : stream_(stream), tf32_(tf32), workspace_(allocate(kWorkspaceBytes)) {
   cublasLtHandle_t handle = nullptr;
-  check(cublasLtCreate(&handle));
+  check_cublas(cublasLtCreate(&handle));
   handle_.reset(handle);
 }
 
@@ -84,20 +84,20 @@ CublasLt::Layout CublasLt::layout_of(const Tensor& stack, Index count) {
                             : stack.dtype == DType::f16 ? CUDA_R_16F
                                                         : CUDA_R_16BF;
   cublasLtMatrixLayout_t layout = nullptr;
-  check(cublasLtMatrixLayoutCreate(&layout, type, stack.cols, stack.rows / count, leading(stack)));
+  check_cublas(cublasLtMatrixLayoutCreate(&layout, type, stack.cols, stack.rows / count, leading(stack)));
   Layout owner(layout);
   if (count == 1) return owner;
   const auto matrices = static_cast<std::int32_t>(count);
   const std::int64_t offset = stack.rows / count * leading(stack);
-  check(cublasLtMatrixLayoutSetAttribute(layout, CUBLASLT_MATRIX_LAYOUT_BATCH_COUNT, &matrices, sizeof matrices));
-  check(cublasLtMatrixLayoutSetAttribute(layout, CUBLASLT_MATRIX_LAYOUT_STRIDED_BATCH_OFFSET, &offset, sizeof offset));
+  check_cublas(cublasLtMatrixLayoutSetAttribute(layout, CUBLASLT_MATRIX_LAYOUT_BATCH_COUNT, &matrices, sizeof matrices));
+  check_cublas(cublasLtMatrixLayoutSetAttribute(layout, CUBLASLT_MATRIX_LAYOUT_STRIDED_BATCH_OFFSET, &offset, sizeof offset));
   return owner;
 }
 
 CublasLt::Plan CublasLt::make_plan(const LtCall& call) const {
   cublasLtMatmulDesc_t description = nullptr;
   const bool tf32 = tf32_ && call.a.dtype == DType::f32;
-  check(cublasLtMatmulDescCreate(&description, tf32 ? CUBLAS_COMPUTE_32F_FAST_TF32 : CUBLAS_COMPUTE_32F, CUDA_R_32F));
+  check_cublas(cublasLtMatmulDescCreate(&description, tf32 ? CUBLAS_COMPUTE_32F_FAST_TF32 : CUBLAS_COMPUTE_32F, CUDA_R_32F));
   Plan plan{decltype(Plan::description)(description), layout_of(call.a, call.count), layout_of(call.b, call.count),
             layout_of(call.out, call.count)};
   set(description, CUBLASLT_MATMUL_DESC_TRANSA, call.transpose_b ? CUBLAS_OP_T : CUBLAS_OP_N);
@@ -111,10 +111,10 @@ CublasLt::Plan CublasLt::make_plan(const LtCall& call) const {
 
 std::vector<cublasLtMatmulAlgo_t> CublasLt::choose(const LtCall& call, const Plan& plan) const {
   cublasLtMatmulPreference_t preference = nullptr;
-  check(cublasLtMatmulPreferenceCreate(&preference));
+  check_cublas(cublasLtMatmulPreferenceCreate(&preference));
   const Owned<cublasLtMatmulPreference_t, cublasLtMatmulPreferenceDestroy> owner(preference);
   const auto prefer = [&](cublasLtMatmulPreferenceAttributes_t attribute, auto value) {
-    check(cublasLtMatmulPreferenceSetAttribute(preference, attribute, &value, sizeof value));
+    check_cublas(cublasLtMatmulPreferenceSetAttribute(preference, attribute, &value, sizeof value));
   };
   prefer(CUBLASLT_MATMUL_PREF_MAX_WORKSPACE_BYTES, std::uint64_t{kWorkspaceBytes});
   prefer(CUBLASLT_MATMUL_PREF_REDUCTION_SCHEME_MASK, std::uint32_t{CUBLASLT_REDUCTION_SCHEME_COMPUTE_TYPE});

@@ -16,7 +16,6 @@ namespace {
 namespace fs = std::filesystem;
 
 constexpr std::string_view kPrefix = "step-";
-constexpr Index kLargestText = Index{256} << 20U;
 
 std::string name_of(Index step) { return fmt::format("{}{:08}", kPrefix, step); }
 

@@ -8,6 +8,8 @@
 
 namespace vit {
 
+inline constexpr Index kLargestText = Index{256} << 20U;  // of the files that describe a checkpoint
+
 bool is_checkpoint(const std::string& folder);
 
 // Throws InputError if the checkpoint's manifest, or a text file that it lists, is damaged.

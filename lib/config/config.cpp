@@ -13,11 +13,6 @@
 namespace vit {
 namespace {
 
-std::string section_of(const std::string& key) {
-  return key.find('.') == std::string::npos ? "" : key.substr(0, key.find('.'));
-}
-std::string leaf_of(const std::string& key) { return key.substr(key.find('.') + 1); }
-
 void apply(Config& config, const Setting& setting) {
   if (setting.form == Setting::Form::anchor) {
     return config.warnings.push_back(
@@ -28,7 +23,7 @@ void apply(Config& config, const Setting& setting) {
   if (key == nullptr) {
     const auto& keys = config_keys();
     const auto inside =
-        std::find_if(keys.begin(), keys.end(), [&](const Key& k) { return section_of(k.name) == setting.key; });
+        std::find_if(keys.begin(), keys.end(), [&](const Key& k) { return k.name.starts_with(setting.key + "."); });
     if (inside == keys.end()) throw InputError(setting.origin + ": " + unknown_key(setting.key));
     if (setting.form == Setting::Form::null) return;
     throw InputError(
@@ -129,7 +124,7 @@ std::string Config::to_yaml() const {
   std::string text;
   std::string section;
   for (const Key& key : config_keys()) {
-    if (section_of(key.name) != section) {
+    if (section_of(key.name) != section && section_of(key.name) != key.name) {
       section = section_of(key.name);
       text += fmt::format("\n{}:\n", section);
     }

@@ -16,6 +16,10 @@ struct Key {
   std::string schema;  // of its values, in JSON
 };
 
+// The parts of a key's name. A key outside the sections is its own section and leaf.
+inline std::string section_of(const std::string& key) { return key.substr(0, key.find('.')); }
+inline std::string leaf_of(const std::string& key) { return key.substr(key.rfind('.') + 1); }
+
 // Every config key, in the order in which config.yaml lists them.
 const std::vector<Key>& config_keys();
 const Key* find_key(const std::string& name);  // null if there is none

@@ -95,9 +95,6 @@ const std::vector<Synonyms>& synonyms() {
   return table;
 }
 
-std::string section_of(const std::string& key) { return key.substr(0, key.find('.')); }
-std::string leaf_of(const std::string& key) { return key.substr(key.rfind('.') + 1); }
-
 std::size_t edit_distance(const std::string& a, const std::string& b) {
   std::vector<std::size_t> row(b.size() + 1);
   std::iota(row.begin(), row.end(), 0);

@@ -10,12 +10,11 @@
 namespace vit {
 namespace {
 
-using Json = nlohmann::ordered_json;
 
 // From a dry run, because the latest step may have had an epoch's short batch.
-Json own_figures(const Job& job, int rank, Index host) {
+nlohmann::ordered_json own_figures(const Job& job, int rank, Index host) {
   const Footprint footprint = dry_run(job, rank);
-  Json sent = Json::object();
+  nlohmann::ordered_json sent = nlohmann::ordered_json::object();
   for (const auto& [axes, bytes] : footprint.sent) {
     if (bytes > 0) sent[job.mesh.name(axes)] = bytes;
   }
@@ -35,11 +34,11 @@ void write_ranks_file(const Job& job, const World& world, const Launch& launch, 
   const std::vector<std::string> ranks =
       world.gather(own_figures(job, world.rank(), launch.hosts()[world.rank()]).dump());
   if (world.rank() != 0) return;
-  Json json{{"last_step", last_step},
+  nlohmann::ordered_json json{{"last_step", last_step},
             {"parameter_count", count_parameters(job)},
             {"device", launch.device()},
             {"tp_mode", job.mesh.size(tensor_axes()) > 1 ? job.mesh.mode().name : ""},
-            {"mesh", Json::array()},
+            {"mesh", nlohmann::ordered_json::array()},
             {"pipeline",
              {{"schedule", job.config.show("parallel.pp_schedule")},
               {"stages", job.pipeline.stages},
@@ -47,7 +46,7 @@ void write_ranks_file(const Job& job, const World& world, const Launch& launch, 
               {"microbatches", job.pipeline.microbatches}}}};
   for (const Axis axis : job.mesh.used_axes())
     json["mesh"].push_back({{"axis", job.mesh.name(axis)}, {"size", job.mesh.size(axis)}});
-  for (const std::string& figures : ranks) json["ranks"].push_back(Json::parse(figures));
+  for (const std::string& figures : ranks) json["ranks"].push_back(nlohmann::ordered_json::parse(figures));
   replace_text(job.config.output.dir + "/" + kRanksFile, json.dump() + "\n");
 }
 

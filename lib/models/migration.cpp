@@ -19,7 +19,6 @@ namespace {
 namespace fs = std::filesystem;
 using Words = std::vector<std::uint64_t>;
 
-constexpr Index kLargestText = Index{256} << 20U;
 
 // Such a run does not say which keys were given, so all count but those that it may have found out.
 bool may_be_derived(const std::string& key, const Config& config) {

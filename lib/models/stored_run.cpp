@@ -17,7 +17,6 @@ namespace {
 
 namespace fs = std::filesystem;
 
-constexpr Index kLargestText = Index{256} << 20U;
 
 // These change no result, or none that the listing's checksum would not show.
 bool may_change(const std::string& key) {

@@ -4,7 +4,7 @@
 namespace vit::test {
 namespace {
 
-Config from_text(const std::string& text) {
+Config from_yaml(const std::string& text) {
   const TempFolder folder;
   return load_config(folder.write("run.yaml", text), {});
 }
@@ -33,7 +33,7 @@ std::string bytes_of(const std::basic_string<Unit>& text, bool big_endian) {
 
 void check_refusals(const std::vector<std::array<std::string, 2>>& cases) {
   for (const auto& row : cases) {
-    const std::string error = input_error([&] { from_text(row[0]); });
+    const std::string error = input_error([&] { from_yaml(row[0]); });
     INFO(row[0].substr(0, 200) << " gave: " << error);
     CHECK(has(error, row[1]));
   }
@@ -44,7 +44,7 @@ TEST_CASE("a config gives the same job however it was saved", "[config]") {
   const std::u16string utf16 = u"# a job\r\nseed: 10\r\ndata: {path: é 1/𝛑, shuffle: false}\r\noptimizer: {lr: 0.003}";
   const std::u32string utf32 = U"seed: 10\ndata: {path: é 1/𝛑, shuffle: false}\noptimizer: {lr: 0.003}";
   const std::string mark = "\xEF\xBB\xBF";
-  const Config expected = from_text(clean);
+  const Config expected = from_yaml(clean);
   CHECK(expected.data.path == "é 1/𝛑");
   for (const std::string& text : {
            mark + clean,
@@ -75,17 +75,17 @@ TEST_CASE("a config gives the same job however it was saved", "[config]") {
                        "\t\"optimizer\": {\"lr\": 0.003}\n}"),
        }) {
     INFO(text);
-    const Config config = from_text(text);
+    const Config config = from_yaml(text);
     CHECK(config.to_yaml() == expected.to_yaml());
     CHECK(config.warnings.empty());
   }
   for (const std::string yes : {"yes", "True", "ON"})
-    CHECK(from_text("parallel: {recompute: " + yes + "}").parallel.recompute);
-  CHECK(from_text("data: {path: a/b\u00A0c}").data.path == "a/b\u00A0c");
+    CHECK(from_yaml("parallel: {recompute: " + yes + "}").parallel.recompute);
+  CHECK(from_yaml("data: {path: a/b\u00A0c}").data.path == "a/b\u00A0c");
 }
 
 TEST_CASE("a section's own keys win over merged ones, and the earlier of those over the later", "[config]") {
-  const Config config = from_text(R"(
+  const Config config = from_yaml(R"(
 x-base: &base {epochs: 1, max_steps: 2, batch_size: 3}
 x-more:
   short: &short {<<: *base, max_steps: 4}
@@ -103,7 +103,7 @@ data: {mean: &halves [*half, *half, *half], std: *halves}
   CHECK(config.warnings.empty());
   CHECK(has(config.quote("train.batch_size"), "run.yaml:2"));
 
-  const Config whole = from_text("defaults: &all {seed: 8, train: {epochs: 9}}\n<<: *all\n");
+  const Config whole = from_yaml("defaults: &all {seed: 8, train: {epochs: 9}}\n<<: *all\n");
   CHECK(whole.seed == 8);
   CHECK(whole.train.epochs == 9);
   REQUIRE(whole.warnings.size() == 1);
@@ -111,12 +111,12 @@ data: {mean: &halves [*half, *half, *half], std: *halves}
 }
 
 TEST_CASE("a path may start in the home folder, and a doubtful one draws a warning", "[config]") {
-  const std::string home = from_text("data: {path: ~/}").data.path;
+  const std::string home = from_yaml("data: {path: ~/}").data.path;
   CHECK(home.starts_with('/'));
-  CHECK(from_text("data:\n  path: ~/a b").data.path == home + "a b");
-  CHECK(has(from_text("output:\n  dir: $HOME/a").warnings.at(0), "only ~/ is expanded"));
-  CHECK(has(from_text("output:\n  dir: caf\xE9").warnings.at(0), "is not UTF-8"));
-  CHECK(has(input_error([] { from_text(""); }), "the file is empty"));
+  CHECK(from_yaml("data:\n  path: ~/a b").data.path == home + "a b");
+  CHECK(has(from_yaml("output:\n  dir: $HOME/a").warnings.at(0), "only ~/ is expanded"));
+  CHECK(has(from_yaml("output:\n  dir: caf\xE9").warnings.at(0), "is not UTF-8"));
+  CHECK(has(input_error([] { from_yaml(""); }), "the file is empty"));
 }
 
 TEST_CASE("ambiguous or broken YAML is refused, with its place and cause", "[config]") {

@@ -10,7 +10,7 @@ namespace vit {
 namespace {
 
 using Bytes = std::span<std::uint8_t>;
-using Copy = std::vector<std::uint8_t>;
+using OwnBytes = std::vector<std::uint8_t>;
 
 template <class Function>
 void map_bytes(Bytes bytes, const Function& function) {
@@ -35,9 +35,9 @@ void equalize(Bytes plane) {
   if (step > 0) map_bytes(plane, [&](int value) { return (below[value] + step / 2) / step; });
 }
 
-Copy grey(Bytes image) {
+OwnBytes grey(Bytes image) {
   const std::size_t area = image.size() / 3;
-  Copy out(image.size());
+  OwnBytes out(image.size());
   for (std::size_t i = 0; i < area; ++i) {
     out[i] = out[area + i] = out[2 * area + i] =
         (19595 * image[i] + 38470 * image[area + i] + 7471 * image[2 * area + i] + 32768) / 65536;  // ITU-R 601
@@ -45,15 +45,15 @@ Copy grey(Bytes image) {
   return out;
 }
 
-Copy mean_grey(Bytes image) {
+OwnBytes mean_grey(Bytes image) {
   double sum = 0;
   for (const std::uint8_t byte : grey(image)) sum += byte;
-  return Copy(image.size(), std::lround(sum / static_cast<double>(image.size())));
+  return OwnBytes(image.size(), std::lround(sum / static_cast<double>(image.size())));
 }
 
 // A pixel counts five times as much as each of its eight neighbours. The border stays.
-Copy smoothed(Bytes image, Index size) {
-  Copy out(image.begin(), image.end());
+OwnBytes smoothed(Bytes image, Index size) {
+  OwnBytes out(image.begin(), image.end());
   for (Index row = 0; row < 3 * size; ++row) {
     if (row % size == 0 || row % size == size - 1) continue;
     for (Index i = row * size + 1; i < (row + 1) * size - 1; ++i) {
@@ -66,7 +66,7 @@ Copy smoothed(Bytes image, Index size) {
 }
 
 // Moves the image away from a duller one, or towards it.
-void enhance(Bytes image, const Copy& dull, double level) {
+void enhance(Bytes image, const OwnBytes& dull, double level) {
   const auto factor = static_cast<float>(1 + 0.9 * level);
   for (std::size_t i = 0; i < image.size(); ++i) {
     const float value = static_cast<float>(dull[i]) + factor * static_cast<float>(image[i] - dull[i]);
@@ -76,7 +76,7 @@ void enhance(Bytes image, const Copy& dull, double level) {
 
 // The point (x, y) shows what was at (m0 x + m1 y + m2, m3 x + m4 y + m5), interpolated, or grey from outside.
 void warp(Bytes image, Index size, const std::array<double, 6>& m) {
-  const Copy from(image.begin(), image.end());
+  const OwnBytes from(image.begin(), image.end());
   std::fill(image.begin(), image.end(), 128);
   struct Between {
     Index low;
@@ -136,7 +136,7 @@ void apply_effect(Effect effect, double level, Index size, std::uint8_t* pixels)
       return map_bytes(image, [&](int value) { return value < 128 ? value + up_to(110) : value; });
     case Effect::colour: return enhance(image, grey(image), level);
     case Effect::contrast: return enhance(image, mean_grey(image), level);
-    case Effect::brightness: return enhance(image, Copy(image.size()), level);
+    case Effect::brightness: return enhance(image, OwnBytes(image.size()), level);
     case Effect::sharpness: return enhance(image, smoothed(image, size), level);
     case Effect::rotate: return rotate(image, size, 30 * level);
     case Effect::shear_x: return warp(image, size, {1, 0.3 * level, 0, 0, 1, 0});

@@ -16,7 +16,7 @@ namespace vit {
 namespace {
 
 namespace fs = std::filesystem;
-using Images = std::vector<FolderImage*>;
+using Candidates = std::vector<FolderImage*>;
 
 std::string folder_of(const std::string& path) { return path.substr(0, path.rfind('/') + 1); }
 std::size_t after_slash(const std::string& path, std::size_t at) {
@@ -67,7 +67,7 @@ class Tables {
       };
       const bool is_explicit = row.split || data_.label_tables;
       if (!row.split) row.split = split_named(name);
-      const Images found = meant_by(row, folder_of(table));
+      const Candidates found = meant_by(row, folder_of(table));
       if (found.empty() && data_.skip_broken_images) continue;
       if (found.empty()) fail("is not there; data.skip_broken_images leaves such rows out");
       if (!row.label && !row.split && has_word(name, {"metadata", "labels"})) fail("has neither a label nor a split");
@@ -102,7 +102,7 @@ class Tables {
   }
 
   // The images whose paths end in this, with or without their endings.
-  const Images& named(const std::string& name) {
+  const Candidates& named(const std::string& name) {
     for (FolderImage& image : std::span(images_).first(by_name_.empty() ? images_.size() : 0)) {
       for (const std::string& path :
            std::set{composed(image.path), composed(fs::path(image.path).replace_extension())}) {
@@ -115,8 +115,8 @@ class Tables {
 
   // A table names the images of its own folder, if that has any. A path from another machine must end in the whole path
   // from that folder, or from the row's split. Of several images, the row's split and label may tell one apart.
-  Images meant_by(const TableRow& row, const std::string& folder) {
-    Images found;
+  Candidates meant_by(const TableRow& row, const std::string& folder) {
+    Candidates found;
     for (std::size_t start = 0; found.empty() && start < row.file.size(); start = after_slash(row.file, start)) {
       const std::string name = row.file.substr(start);
       const auto before = [&](const FolderImage* image) {
@@ -142,7 +142,7 @@ class Tables {
   const DataConfig& data_;
   std::vector<FolderImage>& images_;
   std::set<std::string> filled_;  // the folders with an image at any depth
-  std::unordered_map<std::string, Images> by_name_;
+  std::unordered_map<std::string, Candidates> by_name_;
 };
 
 }  // namespace

@@ -19,11 +19,11 @@ NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(ListedImage, path, split, label, source)
 namespace {
 
 namespace fs = std::filesystem;
-using Images = std::vector<ListedImage>;
-using Names = std::vector<std::string>;
+using ListedImages = std::vector<ListedImage>;
+using ClassNames = std::vector<std::string>;
 
 // Makes `fraction` of each class's training images the validation split. The choice depends on their names alone.
-void hold_out(Images& images, double fraction) {
+void hold_out(ListedImages& images, double fraction) {
   std::map<std::string, std::map<std::pair<Checksum, std::string>, DataSplit*>> drawn;
   for (ListedImage& image : images) {
     const Checksum number = checksum(fs::path(image.path).filename().string());
@@ -38,7 +38,7 @@ void hold_out(Images& images, double fraction) {
 }
 
 // In the order of their bytes, or of their values if all are numbers.
-Names classes_of(const Images& images, DataSplit split, const std::string& path) {
+ClassNames classes_of(const ListedImages& images, DataSplit split, const std::string& path) {
   std::set<std::string> all;
   for (const ListedImage& image : images) {
     if (image.split == split) all.insert(image.label);
@@ -51,12 +51,12 @@ Names classes_of(const Images& images, DataSplit split, const std::string& path)
       throw InputError(
           fmt::format(R"({}: "{}" and "{}" look like one class)", path, printable(other->second), printable(name)));
   }
-  Names names(all.begin(), all.end());
+  ClassNames names(all.begin(), all.end());
   if (std::ranges::count(names, std::optional<int>{}, label_number) == 0) std::ranges::sort(names, {}, label_number);
   return names;
 }
 
-ImageList images_of(const Images& images, DataSplit split, const Names& classes, const fs::path& folder) {
+ImageList images_of(const ListedImages& images, DataSplit split, const ClassNames& classes, const fs::path& folder) {
   std::map<std::string, int> labels;
   for (const std::string& name : classes) labels.emplace(name, labels.size());
   ImageList list;
@@ -81,11 +81,11 @@ std::optional<ImageSplits> open_image_folder(const Config& config, const DataReq
   std::string bytes;  // as CBOR, since a file's name need not be UTF-8
   world.together([&] {
     const std::set known(request.model.classes.begin(), request.model.classes.end());
-    nlohmann::json::to_cbor(world.rank() == 0 && fs::is_directory(folder) ? list_images(config.data, known) : Images{},
+    nlohmann::json::to_cbor(world.rank() == 0 && fs::is_directory(folder) ? list_images(config.data, known) : ListedImages{},
                             bytes);
   });
   world.broadcast(bytes);
-  Images images = nlohmann::json::from_cbor(bytes).get<Images>();
+  ListedImages images = nlohmann::json::from_cbor(bytes).get<ListedImages>();
   if (images.empty()) return std::nullopt;
   const auto has = [&](DataSplit split) { return std::ranges::count(images, split, &ListedImage::split) > 0; };
   const auto source = [&](DataSplit split) { return std::ranges::find(images, split, &ListedImage::split)->source; };
@@ -98,14 +98,14 @@ std::optional<ImageSplits> open_image_folder(const Config& config, const DataReq
 
   ImageSplits data{.skipped = request.skipped};
   const auto paths = [&](std::optional<DataSplit> split) {
-    Names own;
+    ClassNames own;
     for (const ListedImage& image : images) {
       if (image.split == split.value_or(image.split)) own.push_back(folder / image.path);
     }
     std::ranges::sort(own);
     return own;
   };
-  const auto skip = [&](const Names& checked) {
+  const auto skip = [&](const ClassNames& checked) {
     for (const auto& [index, fault] : find_broken_images(checked, config, world)) {
       data.skipped.push_back(checked[index].substr((folder / "").string().size()));
       data.warnings.push_back(fault + "; it is skipped");
@@ -113,13 +113,13 @@ std::optional<ImageSplits> open_image_folder(const Config& config, const DataReq
     const std::set skipped(data.skipped.begin(), data.skipped.end());
     std::erase_if(images, [&](const ListedImage& image) { return skipped.contains(image.path); });
   };
-  skip(config.data.skip_broken_images && trains && !request.is_own ? paths({}) : Names{});
+  skip(config.data.skip_broken_images && trains && !request.is_own ? paths({}) : ClassNames{});
   data.scoring = choose_scoring(config, request, has_val, has(DataSplit::test));
   const DataSplit scored = data.scoring.split;
   if (data.scoring.held_out) hold_out(images, config.data.val_fraction);
   if (config.data.skip_broken_images && !trains) skip(paths(scored));
 
-  const Names classes = classes_of(images, trains ? DataSplit::train : scored, folder);
+  const ClassNames classes = classes_of(images, trains ? DataSplit::train : scored, folder);
   if (!has(scored) || (trains && classes.size() < 2)) {
     throw InputError(fmt::format(
         "{}: there is {}. Each class needs two images or more, as CLASS/IMAGE or with their labels in a metadata.csv{}",

@@ -169,7 +169,7 @@ cudnnStatus_t create(T** descriptor) {
 }
 
 template <class T>
-cudnnStatus_t destroy(T* descriptor) {
+cudnnStatus_t destroy_descriptor(T* descriptor) {
   delete descriptor;
   return CUDNN_STATUS_SUCCESS;
 }
@@ -180,9 +180,9 @@ cudnnStatus_t destroy(T* descriptor) {
 cudnnStatus_t cudnnCreateTensorDescriptor(cudnnTensorDescriptor_t* tensor) { return create(tensor); }
 cudnnStatus_t cudnnCreateFilterDescriptor(cudnnFilterDescriptor_t* filter) { return create(filter); }
 cudnnStatus_t cudnnCreateConvolutionDescriptor(cudnnConvolutionDescriptor_t* slide) { return create(slide); }
-cudnnStatus_t cudnnDestroyTensorDescriptor(cudnnTensorDescriptor_t tensor) { return destroy(tensor); }
-cudnnStatus_t cudnnDestroyFilterDescriptor(cudnnFilterDescriptor_t filter) { return destroy(filter); }
-cudnnStatus_t cudnnDestroyConvolutionDescriptor(cudnnConvolutionDescriptor_t slide) { return destroy(slide); }
+cudnnStatus_t cudnnDestroyTensorDescriptor(cudnnTensorDescriptor_t tensor) { return destroy_descriptor(tensor); }
+cudnnStatus_t cudnnDestroyFilterDescriptor(cudnnFilterDescriptor_t filter) { return destroy_descriptor(filter); }
+cudnnStatus_t cudnnDestroyConvolutionDescriptor(cudnnConvolutionDescriptor_t slide) { return destroy_descriptor(slide); }
 
 cudnnStatus_t cudnnSetTensorNdDescriptor(cudnnTensorDescriptor_t tensor, cudnnDataType_t type, int count,
                                          const int* dims, const int* strides) {
