@@ -22,8 +22,10 @@ void Gatherer::allocate(Storage& storage, bool keep) {
     return;
   }
   for (const Parameter& parameter : parameters_.all()) {
-    if (parameter.spec.kind == ParameterSpec::Kind::matrix)
-      kept_[&parameter] = {storage.take(1, parameter.room(parameter.split(level_).rows), parameters_.compute())};
+    if (parameter.spec.kind != ParameterSpec::Kind::matrix) continue;
+    const Index rows = parameter.split(level_).rows;
+    kept_[&parameter] = {
+        storage.take(1, parameter.room(rows), parameters_.compute()).reshaped(rows, parameter.cols.size())};
   }
 }
 

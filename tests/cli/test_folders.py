@@ -40,7 +40,7 @@ class Splits(ImageCase):
             split("seg_train/seg_train/{}/", "seg_test/seg_test/{}/") | pictures("seg_pred/", {"x": 2}),
             split("train/{}/", "Val Set/{}/"),
             split("train_val/{}/"),
-            split("Train_Test/Train/{}/", "Train_Test/test/{}/") | {"class_dict.csv": b"a,b"},
+            split("Train_Test/Train/{}/", "Train_Test/test/{}/") | {"class_dict.csv": b"name,colour\ncat,grey"},
             split("{}/") | {"labels.txt": b"cat\nemu", "plot.png": JPEG},
             split(test="val/{}/") | pictures("test/unknown/", {"x": 2}),
         ]:

@@ -181,5 +181,6 @@ class ReadyConfigs(Case):
             with self.subTest(path.name):
                 ranks = re.search(r"mpirun -np (\d+)", path.read_text())
                 words = ["describe", "--ranks", ranks[1] if ranks else 1, "--config", path]
-                done = self.vit_train(*words, settings=["model.init_from=null"])
+                vocabulary = ["model.vocab_size=256"] if "sequence_length" in path.read_text() else []
+                done = self.vit_train(*words, settings=["model.init_from=null", *vocabulary])
                 self.assertNotRegex(done.stdout + done.stderr, "warning: (?!.*data/)")  # its data is not here

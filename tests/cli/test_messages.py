@@ -71,7 +71,7 @@ class Messages(Case):
 
     def test_a_checkpoint_whose_weights_have_overflowed_is_passed_over(self):
         job = ["optimizer={name: sgd, lr: 3e38, weight_decay: 1e9}", "train.max_steps=1"]
-        self.assertIn("test loss is not finite at step 1", self.train("run", *job, status=1).stderr)
+        self.assertIn("evaluation's loss is not finite at step 1", self.train("run", *job, status=1).stderr)
         self.assertRegex(self.train("run", *job, status=2).stderr, r"step-00000001: tensor \S+ has a value that is not")
 
     def test_a_first_loss_that_is_not_finite_is_not_blamed_on_the_rate(self):

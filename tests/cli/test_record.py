@@ -74,9 +74,9 @@ class Data(TokenCase):
         for name in ("cifar", "copy"):
             write_small_cifar(self.folder / name)
         self.train("run", "data={source: files, path: cifar}", "train.batch_size=4")
-        for name in ("cifar", "copy"):
+        for name, cause in (("cifar", "has held none out"), ("copy", "has no such split")):
             job = [f"data.path={name}", "data.eval_split=val"]
-            self.assertIn("has held none out", self.vit_train("eval", "--model", "run", settings=job, status=2).stderr)
+            self.assertIn(cause, self.vit_train("eval", "--model", "run", settings=job, status=2).stderr)
 
 
 class Weights(TokenCase):

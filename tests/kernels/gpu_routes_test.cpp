@@ -121,7 +121,7 @@ TEST_CASE("large matmuls are aligned, whatever the vocabulary, the width or the 
   CHECK(!copies(small));
   CHECK(!copies(small + "tp_size=5", 3));
   CHECK(!copies(small + "tp_mode=3d tp_size=8 sharding_size=3 sharding_stage=3", 23));
-  CHECK(copies(small + "tp_mode=2d tp_size=5 tp_grid=[1,5] num_slices=1"));
+  CHECK(!copies(small + "tp_mode=2d tp_size=5 tp_grid=[1,5] num_slices=1"));
   CHECK(copies("model.hidden_size=765 model.num_attention_heads=15 model.intermediate_size=3001"));
 }
 

@@ -412,9 +412,9 @@ TEST_CASE("a head that works in several chunks of rows matches one rank", "[.][8
   const std::string large =
       "model.vocab_size=66001 model.hidden_size=10 model.num_hidden_layers=1 model.max_position_embeddings=129 "
       "data.sequence_length=129 train.batch_size=3 ";
-  // With two ranks on the samples, the first has two chunks and the second has one.
+  // Where two ranks split the samples, the first has two chunks and the second has one.
   for (const std::string& words : {language_model("gpt2") + large + "tp_mode=2d tp_size=4",
-                                   language_model("llama") + large + "tp_mode=3d tp_size=8",
+                                   language_model("llama") + large + "tp_mode=3d tp_size=8 train.batch_size=7",
                                    language_model("llama") + large + "sharding_size=2 sharding_stage=3"}) {
     int chunks = 0;
     for_each_operation(job_of(words), 0,

@@ -122,9 +122,11 @@ class Graph {
         const auto strides = [&](cudnnBackendAttributeName_t name) {
           return operation.child(name).list<std::int64_t>(CUDNN_ATTR_TENSOR_STRIDES);
         };
-        auto swapped = strides(CUDNN_ATTR_OPERATION_RESHAPE_XDESC);
-        std::swap(swapped.at(2), swapped.at(3));
-        require(swapped == strides(CUDNN_ATTR_OPERATION_RESHAPE_YDESC), "only a reshape that transposes is emulated");
+        // A virtual tensor's strides give only the order of its axes.
+        const auto from = strides(CUDNN_ATTR_OPERATION_RESHAPE_XDESC);
+        const auto to = strides(CUDNN_ATTR_OPERATION_RESHAPE_YDESC);
+        require((from.at(2) == 1) == (to.at(3) == 1) && (from.at(3) == 1) == (to.at(2) == 1),
+                "only a reshape that transposes is emulated");
         return [x = array(CUDNN_ATTR_OPERATION_RESHAPE_XDESC), y = array(CUDNN_ATTR_OPERATION_RESHAPE_YDESC)] {
           y.fill([&](const Four& at) { return x({at[0], at[1], at[3], at[2]}); });
         };
