@@ -1,14 +1,17 @@
 #!/usr/bin/env python3
 # /// script
 # requires-python = ">=3.10"
-# dependencies = ["transformers[sentencepiece]>=5,<6", "pyarrow", "tqdm"]
+# dependencies = ["transformers[sentencepiece]>=5,<6", "jinja2>=3.1.6", "pyarrow", "tqdm"]
 # ///
-"""Turns text, JSON and Parquet files into Megatron's .bin and .idx, and saves the tokenizer beside them.
+"""Turns text or conversations into the trainer's token files, and saves the tokenizer beside them.
 
-Each record of a JSON or Parquet file is a document, and any other file is one document. Files may be compressed as
-.gz, .bz2, .xz or .zst. `uv run` and `pipx run` install the packages that this script needs:
+Each record of a JSON or Parquet file is a document, and any other file is one document. A record is a conversation if
+it has `messages`, `conversations`, `prompt` and `completion`, or `instruction` and `output`. It then goes through the
+tokenizer's chat template, and only the assistant's tokens are targets. Files may be compressed as .gz, .bz2, .xz or
+.zst. `uv run` and `pipx run` install the packages that this script needs:
 
     uv run tokenize_text.py --tokenizer openai-community/gpt2 --output data/web/train part1.jsonl part2.parquet
+    uv run tokenize_text.py --tokenizer HuggingFaceTB/SmolLM2-135M-Instruct --output data/chat/train chats.jsonl
 """
 
 import argparse
@@ -26,11 +29,14 @@ import sys
 import tempfile
 import zlib
 from array import array
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Generator, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
 from pathlib import Path
-from typing import IO, Any, NamedTuple
+from typing import IO, Any, NamedTuple, cast
+
+import conversations
+from conversations import HALF_A_CHARACTER, Conversation, InputError, counted, form_of
 
 os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")  # or it says that PyTorch is missing
 try:
@@ -40,7 +46,7 @@ try:
     from tqdm import tqdm
 except ImportError as error:
     print(f"error: {error}. Start this script with `uv run` or `pipx run`, or else first run:", file=sys.stderr)
-    print('  pip install "transformers[sentencepiece]>=5,<6" pyarrow', file=sys.stderr)
+    print('  pip install "transformers[sentencepiece]>=5,<6" jinja2 pyarrow', file=sys.stderr)
     sys.exit(2)
 
 DECOMPRESSORS: dict[str, Callable[[IO[bytes]], Any]] = {
@@ -52,17 +58,12 @@ DECOMPRESSORS: dict[str, Callable[[IO[bytes]], Any]] = {
 }
 JSON_SUFFIXES = {".json", ".jsonl", ".ndjson", ".jsonlines", ".jl"}
 BETWEEN_VALUES = re.compile("[ \t\n\ufeff]*")  # `cat` leaves each file's byte-order mark in
-HALF_A_CHARACTER = re.compile("[\ud800-\udfff]")  # JSON can spell one half of a surrogate pair
 
 # Lengths, in characters.
 PIECE = 1 << 16  # of a long document, which is encoded in pieces so that it takes all cores and little memory
 CONTEXT = 960  # that a piece is encoded after. Many numbers divide it, since tokenizers cut runs of digits into groups
 BATCH = 4 * PIECE * (os.cpu_count() or 1)
 LIKELY_CUT = re.compile(r".*[^\W\d_](?= [^\W\d_])|.*\n(?=\S)|.+", re.DOTALL)
-
-
-class InputError(Exception):
-    """An argument or a file is wrong."""
 
 
 # ---- Files to records, and records to documents
@@ -93,10 +94,11 @@ def read_json_values(file: IO[str], path: Path) -> Iterator[Record]:
         text, line = text[end:], line + text.count("\n", start, end)
 
 
-def unwrap(value: object, key: str) -> object:
+def unwrap(value: object, key: str | None) -> object:
     """The list of records in a file's only object, as pandas and web APIs write one. Anything else stays as it is."""
-    if not isinstance(value, dict):
+    if not isinstance(value, dict) or (key is None and form_of(value)):
         return value
+    key = key or "text"
     if key in value:  # {"text": ["a", "b"]} or {"text": {"0": "a", "1": "b"}}
         column = value[key]
         is_indexed = isinstance(column, dict) and all(map(str.isdigit, column))
@@ -107,7 +109,7 @@ def unwrap(value: object, key: str) -> object:
     return lists[0] if len(lists) == 1 else value  # {"data": [{"text": "a"}]}
 
 
-def read_json(file: IO[str], path: Path, key: str) -> Iterator[Record]:
+def read_json(file: IO[str], path: Path, key: str | None) -> Iterator[Record]:
     values = read_json_values(file, path)
     first = list(itertools.islice(values, 2))
     if len(first) == 1:
@@ -119,17 +121,30 @@ def read_json(file: IO[str], path: Path, key: str) -> Iterator[Record]:
             yield place, value
 
 
-def read_parquet(file: IO[bytes], path: Path, key: str) -> Iterator[Record]:
+def without_nulls(value: Any) -> Any:
+    """Parquet gives each struct the fields of all the others in its column, as nulls."""
+    if isinstance(value, dict):
+        return {name: without_nulls(field) for name, field in value.items() if field is not None}
+    return list(map(without_nulls, value)) if isinstance(value, list) else value
+
+
+def read_parquet(file: IO[bytes], path: Path, key: str | None) -> Iterator[Record]:
     table = pyarrow.parquet.ParquetFile(file)
-    batches = table.iter_batches(256, columns=[key] if key in table.schema_arrow.names else None)
+    names, wanted = table.schema_arrow.names, [key or "text"]
+    if key is None and form_of(dict.fromkeys(names, True)):
+        wanted += itertools.chain(*conversations.FORMS, conversations.OPTIONAL_FIELDS)
+    batches = table.iter_batches(256, columns=[name for name in names if name in wanted] or None)
     for number, row in enumerate((row for batch in batches for row in batch.to_pylist()), 1):
-        yield f"{path}: row {number}", row
+        yield f"{path}: row {number}", {name: without_nulls(field) for name, field in row.items()}
 
 
 def document_of(place: str, record: object, key: str) -> Document:
     if isinstance(record, dict) and key not in record:
-        fields = json.dumps(list(record)[:10])
-        raise InputError(f'{place}: there is no field "{key}"; choose one of {fields} with --json-key')
+        fields, forms = json.dumps(list(record)[:10]), ", ".join(" with ".join(form) for form in conversations.FORMS)
+        raise InputError(
+            f'{place}: there is no field "{key}"; choose one of {fields} with --json-key. '
+            f"A conversation needs one of these, and not as null: {forms}"
+        )
     text = record[key] if isinstance(record, dict) else record
     if text is not None and not isinstance(text, str):
         raise InputError(f"{place}: the text must be a string, and is {text!r:.40}")
@@ -144,17 +159,25 @@ def read_plain_text(file: IO[str]) -> Document:
     return itertools.chain([block], iter(lambda: file.read(PIECE), ""))
 
 
-def read_documents(stored: IO[bytes], path: Path, args: argparse.Namespace) -> Iterator[Document]:
+def read_documents(
+    stored: IO[bytes], path: Path, args: argparse.Namespace
+) -> Iterator[tuple[str, Document | Conversation]]:
+    """Yields each with its place."""
     suffixes = {suffix.lower() for suffix in path.suffixes}
     if ".parquet" in suffixes:
-        yield from (document_of(*record, args.json_key) for record in read_parquet(stored, path, args.json_key))
-        return
-    decompress = DECOMPRESSORS.get(path.suffix.lower())
-    file = io.TextIOWrapper(decompress(stored) if decompress else stored, args.encoding)
-    if suffixes & JSON_SUFFIXES:
-        yield from (document_of(*record, args.json_key) for record in read_json(file, path, args.json_key))
+        records = read_parquet(stored, path, args.json_key)
     else:
-        yield read_plain_text(file)
+        decompress = DECOMPRESSORS.get(path.suffix.lower())
+        file = io.TextIOWrapper(decompress(stored) if decompress else stored, args.encoding)
+        if not suffixes & JSON_SUFFIXES:
+            yield str(path), read_plain_text(file)
+            return
+        records = read_json(file, path, args.json_key)
+    for place, record in records:
+        if args.json_key is None and isinstance(record, dict) and form_of(record):
+            yield place, conversations.conversation_of(place, record)
+        else:
+            yield place, document_of(place, record, args.json_key or "text")
 
 
 # ---- Documents to tokens
@@ -190,17 +213,25 @@ def cut_into_pieces(document: Document) -> Iterator[Piece]:
         yield Piece(context, text, True)
 
 
-def read_pieces(args: argparse.Namespace) -> Iterator[Piece]:
+def read_inputs(args: argparse.Namespace) -> Generator[Piece | Conversation, None, None]:
+    """Yields pieces of text or conversations, and never both."""
     sizes = [path.stat().st_size for path in args.inputs]
+    first_places: dict[type, str] = {}
     with tqdm(total=sum(sizes), unit="B", unit_scale=True, mininterval=0.2 if sys.stderr.isatty() else 30) as progress:
         for path, size in zip(args.inputs, sizes, strict=True):
             done = progress.n
             try:
                 with path.open("rb") as stored:
-                    for document in read_documents(stored, path, args):
-                        for piece in cut_into_pieces(document):
+                    for place, document in read_documents(stored, path, args):
+                        for item in [document] if isinstance(document, Conversation) else cut_into_pieces(document):
+                            first_places.setdefault(type(item), place)
+                            if len(first_places) > 1:
+                                raise InputError(
+                                    f"{first_places[Piece]} is plain text and {first_places[Conversation]} is a "
+                                    "conversation, but an output holds only one of the two kinds"
+                                )
                             progress.update(done + stored.tell() - progress.n)
-                            yield piece
+                            yield item
             except UnicodeError as error:
                 raise InputError(f"{path}: this is not {args.encoding} text, so name its --encoding: {error}") from None
             except (OSError, EOFError, RecursionError, zlib.error, lzma.LZMAError, pyarrow.ArrowException) as error:
@@ -249,8 +280,7 @@ def mend_cuts(all_encoded: Iterator[Encoded], backend: Any) -> Iterator[Encoded]
 
 def tokenize(pieces: Iterator[Piece], tokenizer: Any, ending: list[int]) -> Iterator[tuple[list[int], bool]]:
     """Yields each piece's tokens, and whether they end a document. Start and end tokens are never doubled."""
-    probe = tokenizer("a", return_special_tokens_mask=True)  # shows what it puts before a text, such as Llama's BOS
-    opening = probe.input_ids[: len(list(itertools.takewhile(bool, probe.special_tokens_mask)))]
+    opening = conversations.opening_of(tokenizer)
     backend = tokenizer.backend_tokenizer
     for piece, context_ids, ids in mend_cuts(encode_all(pieces, backend), backend):
         ids = ids[len(context_ids) :]
@@ -300,7 +330,19 @@ def choose_ending(tokenizer: Any, args: argparse.Namespace) -> list[int]:
     return [tokenizer.eos_token_id]
 
 
-def is_saved_in(folder: Path, tokenizer: Any) -> bool:
+def choose_conversation_ending(tokenizer: Any, first: Conversation, args: argparse.Namespace) -> None:
+    if args.no_eos:
+        raise InputError(f"{first.place}: this is a conversation, whose answers need an end token; leave out --no-eos")
+    if args.eos or first.is_raw:
+        choose_ending(tokenizer, args)
+        return
+    try:
+        conversations.adopt_turn_end(tokenizer)
+    except InputError as error:
+        raise InputError(f"{first.place}: {error}") from None
+
+
+def is_saved_in(folder: Path, tokenizer: Any, with_template: bool) -> bool:
     if not (folder / "tokenizer.json").exists():
         return False
     earlier = load_tokenizer(str(folder))
@@ -308,6 +350,10 @@ def is_saved_in(folder: Path, tokenizer: Any) -> bool:
         raise InputError(
             f"{folder}: this has another tokenizer or end token, and its files share one; use a new folder"
         )
+    if with_template and tokenizer.chat_template and earlier.chat_template != tokenizer.chat_template:
+        if earlier.chat_template:
+            raise InputError(f"{folder}: this has another chat template, and its files share one; use a new folder")
+        return False
     return earlier.eos_token is not None
 
 
@@ -345,6 +391,39 @@ def write_megatron(sequences: Iterable[tuple[list[int], bool]], wide: bool, data
     return documents, tokens
 
 
+def write_output(items: Iterator[Piece | Conversation], tokenizer: Any, prefix: Path, args: argparse.Namespace) -> str:
+    """Returns what the output holds. A failure leaves the earlier files as they were."""
+    first = next(items, None)
+    if first is None:
+        raise InputError(f"{args.inputs[0]}: there is no text")
+    items, is_chat = itertools.chain([first], items), isinstance(first, Conversation)
+    if isinstance(first, Conversation):
+        choose_conversation_ending(tokenizer, first, args)
+    else:
+        ending = choose_ending(tokenizer, args)
+    is_saved = is_saved_in(prefix.parent, tokenizer, with_template=is_chat)
+
+    prefix.parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=prefix.parent, prefix=".partial-") as partial:
+        data, index = (Path(partial, prefix.name + suffix) for suffix in (".bin", ".idx"))
+        if is_chat:
+            contents = conversations.write_and_report(cast(Iterator[Conversation], items), tokenizer, data)
+        else:
+            wide = max(tokenizer.get_vocab().values()) >= 1 << 16
+            sequences = tokenize(cast(Iterator[Piece], items), tokenizer, ending)
+            documents, tokens = write_megatron(sequences, wide, data, index)
+            if tokens == 0:
+                raise InputError(f"{args.inputs[0]}: there is no text")
+            contents = f"{counted(tokens, 'token')} in {counted(documents, 'document')}"
+        if not is_saved:
+            save_tokenizer(tokenizer, prefix.parent)
+        for file in [data] if is_chat else [index, data]:  # Megatron's data last, since it would pass as bare tokens
+            file.replace(prefix.parent / file.name)
+        if is_chat:
+            (prefix.parent / index.name).unlink(missing_ok=True)
+    return contents
+
+
 def run(args: argparse.Namespace) -> str:
     for path in args.inputs:  # a misspelt last name should not cost hours
         if not path.is_file():
@@ -355,32 +434,19 @@ def run(args: argparse.Namespace) -> str:
         raise InputError(f"--output is a folder; add the files' name, as in {Path(args.output) / 'train'}")
     prefix = Path(args.output.removesuffix(".bin"))
     tokenizer = load_tokenizer(args.tokenizer)
-    ending = choose_ending(tokenizer, args)
-    is_saved = is_saved_in(prefix.parent, tokenizer)
-    wide = max(tokenizer.get_vocab().values()) >= 1 << 16
-
-    prefix.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(dir=prefix.parent, prefix=".partial-") as partial:
-        data, index = (Path(partial, prefix.name + suffix) for suffix in (".bin", ".idx"))
-        documents, tokens = write_megatron(tokenize(read_pieces(args), tokenizer, ending), wide, data, index)
-        if tokens == 0:
-            raise InputError(f"{args.inputs[0]}: there is no text")
-        if not is_saved:
-            save_tokenizer(tokenizer, prefix.parent)
-        for file in (index, data):  # the data last, since it would pass as bare tokens
-            file.replace(prefix.parent / file.name)
-    return f"{prefix}.bin has {tokens:,} tokens in {documents:,} document{'s' if documents > 1 else ''}"
+    with closing(read_inputs(args)) as items:  # which ends the progress bar before an error is printed
+        return f"{prefix}.bin has {write_output(items, tokenizer, prefix, args)}"
 
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("inputs", nargs="+", type=Path, metavar="FILE")
     parser.add_argument("--tokenizer", required=True, help="a model's folder, a tokenizer.json or a name on the Hub")
-    parser.add_argument("--output", required=True, metavar="PREFIX", help="writes PREFIX.bin and PREFIX.idx")
-    parser.add_argument("--json-key", default="text", help="a record's field or column (default: %(default)s)")
+    parser.add_argument("--output", required=True, metavar="PREFIX", help="writes PREFIX.bin, and PREFIX.idx for text")
+    parser.add_argument("--json-key", help="read this field as plain text (default: a conversation, or else text)")
     parser.add_argument("--encoding", default="utf-8-sig", help="of the inputs (default: UTF-8)")
     eos = parser.add_mutually_exclusive_group()
-    eos.add_argument("--eos", metavar="TOKEN", help="follows each document (default: the tokenizer's end-of-text)")
+    eos.add_argument("--eos", metavar="TOKEN", help="ends each document or answer (default: the tokenizer's own)")
     eos.add_argument("--no-eos", action="store_true", help="put nothing after a document")
     try:
         print(run(parser.parse_args()))
