@@ -5,7 +5,7 @@
 namespace vit {
 
 void answer(const World& world, const std::function<void(std::ostream&)>& write) {
-  world.together([&] {
+  world.run_or_fail_on_all_ranks([&] {
     if (world.rank() != 0) return;
     write(std::cout);
     if (!std::cout.flush()) throw std::runtime_error("cannot write to standard output");

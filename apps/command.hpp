@@ -7,19 +7,15 @@
 #include <string>
 #include <vector>
 
+#include "kernels/interface.hpp"
 #include "lib/comm/world.hpp"
 #include "lib/config/config.hpp"
 
 namespace vit {
 
 // Declares a command's arguments, and where their values go. It keeps CLI11, which is slow to compile, in one file.
-class Options {
+class Options : public Interface {
  public:
-  Options() = default;
-  Options(const Options&) = delete;
-  Options& operator=(const Options&) = delete;
-  virtual ~Options() = default;
-
   virtual void flag(const std::string& name, bool& value, const std::string& help) = 0;
   virtual void count(const std::string& name, std::optional<int>& value, const std::string& help, Index most) = 0;
   virtual void path(const std::string& name, const std::string& kind, std::optional<std::string>& value,
@@ -38,7 +34,7 @@ struct ConfigArguments {
   std::vector<std::string> overrides;
 };
 
-class Command {
+class Command : public Interface {
  public:
   struct About {
     const char* name;
@@ -47,11 +43,6 @@ class Command {
     bool uses_ranks = false;  // or else MPI is not started, and the first rank alone answers
     bool saves = false;       // on a stop signal, which otherwise ends the process at once
   };
-
-  Command() = default;
-  Command(const Command&) = delete;
-  Command& operator=(const Command&) = delete;
-  virtual ~Command() = default;
 
   virtual About about() const = 0;
   virtual void declare(Options& /*options*/) {}

@@ -40,14 +40,14 @@ bool plans_for_bf16(const Config& config) try {
 
 Config read_given_config(const ConfigArguments& arguments, const World& world) {
   Config config;
-  world.together([&] { config = given_config(arguments.file, arguments.overrides); });
+  world.run_or_fail_on_all_ranks([&] { config = given_config(arguments.file, arguments.overrides); });
   set_wait_limit(config.parallel.timeout_seconds);
   return config;
 }
 
 Config read_config(const Config& given, const World& world) {
   Config config;
-  world.together([&] { config = load_config(given); });
+  world.run_or_fail_on_all_ranks([&] { config = load_config(given); });
   return with_device_precision(config, world);
 }
 
@@ -61,23 +61,23 @@ TrainedModel read_trained_model(const ConfigArguments& arguments, const std::opt
                                 const World& world) {
   const Config given = read_given_config(arguments, world);
   TrainedModel trained;
-  world.together([&] { trained = load_trained_model(given, folder); });
+  world.run_or_fail_on_all_ranks([&] { trained = load_trained_model(given, folder); });
   trained.config = with_device_precision(trained.config, world);
   return trained;
 }
 
-Job agree_on_job(Config config, std::optional<int> ranks, const World& world, Use use) {
+Job agree_on_job(Config config, std::optional<int> ranks, const World& world, Phase phase) {
   choose_tensor_mode(config, ranks, world);
   std::optional<Job> job;
-  world.together([&] {
+  world.run_or_fail_on_all_ranks([&] {
     if (const auto advice = grid_advice(config, make_mesh(config, ranks))) config.warnings.push_back(*advice);
-    job = make_job(config, ranks, use);
+    job = make_job(config, ranks, phase);
   });
   return std::move(job.value());
 }
 
 Job evaluation_job(const TrainedModel& trained, std::shared_ptr<const Data> data, const World& world) {
-  Job job = agree_on_job(trained.config, world.size(), world, Use::evaluation);
+  Job job = agree_on_job(trained.config, world.size(), world, Phase::evaluation);
   job.source = trained.model;
   job.data = std::move(data);
   return job;
@@ -85,7 +85,7 @@ Job evaluation_job(const TrainedModel& trained, std::shared_ptr<const Data> data
 
 Job training_job(const Config& config, const World& world, const std::optional<DataRequest>& request) {
   DataRequest asked = request.value_or(DataRequest{});
-  world.together([&] {
+  world.run_or_fail_on_all_ranks([&] {
     if (config.parallel.tp_mode != "auto") make_mesh(config, world.size());  // to refuse a layout before any long read
     if (!request) asked.model = stored_model(config);
   });

@@ -21,7 +21,7 @@ TrainedModel read_trained_model(const ConfigArguments& arguments, const std::opt
                                 const World& world);
 
 // It settles `tp_mode: auto`. The config does not change after that.
-Job agree_on_job(Config config, std::optional<int> ranks, const World& world, Use use = Use::training);
+Job agree_on_job(Config config, std::optional<int> ranks, const World& world, Phase phase = Phase::training);
 
 // The same on these ranks, for a trained model.
 Job evaluation_job(const TrainedModel& trained, std::shared_ptr<const Data> data, const World& world);

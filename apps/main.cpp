@@ -14,7 +14,7 @@ namespace {
 
 int run(int argc, const char* const* argv, const World& world) {
   Arguments arguments;
-  world.together([&] {
+  world.run_or_fail_on_all_ranks([&] {
     arguments = parse_arguments(argc, argv);
     if (arguments.uses_ranks()) require_launcher_agrees(world.size());
   });
@@ -30,7 +30,7 @@ int stop(const World& world, const std::exception& error, int status) {
     std::this_thread::sleep_for(std::chrono::seconds(1));
     return status;
   }
-  world.together([&] {
+  world.run_or_fail_on_all_ranks([&] {
     if (world.rank() == 0) std::cerr << "error: " + escape_line(error.what()) + "\n";
   });
   return status;

@@ -25,5 +25,6 @@ target_link_libraries(vit_kernels PRIVATE ${DNNL_LIBRARY} hwy::hwy OpenMP::OpenM
 # The kernels keep vectors in arrays, which needs a size known when compiling. ARM servers therefore use NEON.
 target_compile_definitions(vit_kernels PRIVATE
   "HWY_DISABLED_TARGETS=(HWY_SVE|HWY_SVE2|HWY_SVE_256|HWY_SVE2_128|HWY_RVV|HWY_SSSE3)")
+target_compile_options(vit_kernels PRIVATE $<$<CONFIG:Debug>:-O1>)  # or vector code is too slow to test
 
 add_subdirectory(cuda)

@@ -4,6 +4,7 @@
 #include <memory>
 #include <string>
 
+#include "kernels/interface.hpp"
 #include "kernels/ops.hpp"
 
 namespace vit {
@@ -17,13 +18,8 @@ using Buffer = std::unique_ptr<std::byte, void (*)(void*)>;
 using CapturedGraph = std::function<void(const std::function<void()>& work)>;
 
 // A device: memory, and operations on it that take effect in the order in which they are given.
-class Backend {
+class Backend : public Interface {
  public:
-  Backend() = default;
-  Backend(const Backend&) = delete;
-  Backend& operator=(const Backend&) = delete;
-  virtual ~Backend() = default;
-
   virtual std::string description() const = 0;
   virtual bool accelerates(Precision precision) const = 0;  // whether its matmuls have instructions of their own
   virtual Buffer allocate(Index bytes) = 0;                 // zeroed, aligned, and never null
@@ -40,6 +36,12 @@ class Backend {
 
   // Whether a convolution's operands may have this type. Others are widened to f32 first.
   virtual bool convolves(DType operands) const { return operands == DType::f32; }
+
+  // A device may start an upload beside the operations so far. The source is free at once, and `take_prefetched` then
+  // stands for the Upload.
+  virtual bool prefetches() const { return false; }
+  virtual void prefetch(const void* /*from*/, Index /*bytes*/) {}
+  virtual void take_prefetched(const Tensor& /*to*/) {}
 
   // The bytes of a data set that are worth keeping in the device's memory.
   virtual Index room_for_data() const { return 0; }

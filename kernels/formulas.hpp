@@ -11,7 +11,7 @@ namespace vit {
 inline constexpr float kNoScore = -std::numeric_limits<float>::infinity();
 
 // What stochastic depth multiplies a row by.
-VIT_PORTABLE inline float path_factor(const Copy& op, Index row) {
+VIT_PORTABLE inline float path_factor(const DropoutAdd& op, Index row) {
   const Dropout& path = op.drop_path;
   const Index sample = op.offset.first_sample + row / op.offset.tokens.size();
   const RandomWords words = path.random.draw(path.state->step, sample / 8);
@@ -133,20 +133,21 @@ VIT_PORTABLE inline AdamRates rates_of(const AdamW& op) {
           .decay = lr * op.update.weight_decay};
 }
 
-// The row of a table with `tokens` rows that a sample reads, or kNoEntry if another rank holds its token.
+// The row of a table that token `number` of a lookup reads, or kNoEntry if another rank holds it.
 inline constexpr Index kNoEntry = -1;
-
-constexpr Index entry_of(const Sample& sample, Index first_token, Index tokens) {
-  return Range{first_token, first_token + tokens}.contains(sample.input) ? sample.input - first_token : +kNoEntry;
+VIT_PORTABLE inline Index entry_of(const Tensor& tokens, Index number, Range held, Index padding_token = -1) {
+  const auto each = static_cast<unsigned>(tokens.cols);
+  const Index token =
+      tokens.row<std::int32_t>(static_cast<unsigned>(number) / each)[static_cast<unsigned>(number) % each];
+  return held.contains(token) && token != padding_token ? token - held.begin : +kNoEntry;
 }
 
-constexpr Index entry_of(const Lookup& op, Index row) {
-  return entry_of(op.samples[row], op.first_token, op.table.rows);
+VIT_PORTABLE inline Index entry_of(const Lookup& op, Index row) {
+  return entry_of(op.tokens, row, {op.first_token, op.first_token + op.table.rows});
 }
 
-constexpr Index entry_of(const LookupBackward& op, Index row) {
-  const Sample& sample = op.samples[row];
-  return sample.input == op.padding_token ? +kNoEntry : entry_of(sample, op.first_token, op.d_table.rows);
+VIT_PORTABLE inline Index entry_of(const LookupBackward& op, Index row) {
+  return entry_of(op.tokens, row, {op.first_token, op.first_token + op.d_table.rows}, op.padding_token);
 }
 
 // One head of a row, as a vector. `head` counts through the query heads of a key head, K and V.
@@ -160,13 +161,13 @@ VIT_PORTABLE inline Tensor head_of(const Rope& op, const Qkv& all, Index row, In
 }
 
 // Of the cropped and flipped image. Outside the stored one, a byte is zero.
-VIT_PORTABLE inline int image_byte(const ExtractPatches& op, const Sample& sample, Index channel, Index y, Index x) {
+VIT_PORTABLE inline int image_byte(const ExtractPatches& op, const Crop& crop, Index channel, Index y, Index x) {
   const Index size = op.image_size;
   const Range inside{0, size};
-  const Index from_y = y + sample.shift_y;
-  const Index from_x = (sample.flip != 0 ? size - 1 - x : x) + sample.shift_x;
+  const Index from_y = y + crop.shift_y;
+  const Index from_x = (crop.flip != 0 ? size - 1 - x : x) + crop.shift_x;
   if (!inside.contains(from_y) || !inside.contains(from_x)) return 0;
-  return op.images.row<std::uint8_t>(sample.input)[(channel * size + from_y) * size + from_x];
+  return op.images.row<std::uint8_t>(crop.image)[(channel * size + from_y) * size + from_x];
 }
 
 }  // namespace vit

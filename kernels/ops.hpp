@@ -31,13 +31,9 @@ struct Totals {
 
 inline constexpr std::int32_t kNoLabel = -1;  // a row with this label has no loss and no gradient, and is not counted
 
-// One row of the logits, in the backend's memory: an image, or one position in a text.
-struct Sample {
+// What one row of the logits should predict, in the backend's memory.
+struct Target {
   std::int32_t label = 0;
-  std::int32_t input = 0;    // the image's row among the images, or the token
-  std::int32_t shift_x = 0;  // of an image's crop window, in pixels
-  std::int32_t shift_y = 0;
-  std::int32_t flip = 0;
   std::int32_t other_label = 0;  // of the image that mixup or CutMix has mixed in
   float other_share = 0;         // that label's share of the target
   float weight = 1;              // multiplies the row's loss
@@ -85,8 +81,14 @@ struct Zero {
   Tensor to;  // of any type
 };
 
-// to = dropout(from) + plus. Either input may be `to` itself.
+// Converts between the types of floats too.
 struct Copy {
+  Tensor from;
+  Tensor to;
+};
+
+// to = dropout(from) + plus. Either input may be `to` itself.
+struct DropoutAdd {
   Tensor from;
   Tensor to;
   Tensor plus;  // optional
@@ -94,7 +96,7 @@ struct Copy {
   GlobalOffset offset;  // only for the two dropouts
   Dropout drop_path;    // a further one on `from`, whose elements are whole samples
 
-  Copy reading(const Tensor& source) const { return {source, to, plus, dropout, offset, drop_path}; }
+  DropoutAdd reading(const Tensor& source) const { return {source, to, plus, dropout, offset, drop_path}; }
 };
 
 // to = factor x a x b, element by element. Either input may be `to` itself.
@@ -107,11 +109,19 @@ struct Multiply {
       nullptr;  // optional: also divides by the root of its `grad_squares`, or by 1e-7 if that is larger
 };
 
+// How one sample is cut from the images, in the backend's memory.
+struct Crop {
+  std::int32_t image = 0;
+  std::int32_t shift_x = 0;  // of the window, in pixels
+  std::int32_t shift_y = 0;
+  std::int32_t flip = 0;
+};
+
 // Crops, flips and normalises images, and cuts them into patches. Patches are numbered row by row,
 // and a negative number gives zeros.
 struct ExtractPatches {
   Tensor images;  // u8 [images, 3 x image_size x image_size]
-  const Sample* samples;
+  const Crop* crops;
   Index image_size;
   Index patch_size;
   std::array<float, 3> mean;
@@ -121,19 +131,18 @@ struct ExtractPatches {
   Tensor patches;       // [samples x numbers, features]
 };
 
-// The table may hold only some of the tokens. Row r of y becomes the row of samples[r].input, or zeros if that token is
-// not among them.
+// The table may hold only some of the tokens. Row r of y becomes the row of token r, or zeros if the table lacks it.
 struct Lookup {
-  Tensor table;  // [tokens, features]
-  const Sample* samples;
+  Tensor table;   // [tokens, features]
+  Tensor tokens;  // i32, counted along its rows
   Index first_token;
   Tensor y;  // [rows, features]
 };
 
-// Adds row r of dy to the row of samples[r].input. The order of the additions is fixed, so the bits repeat.
+// Adds row r of dy to the row of token r. The order of the additions is fixed, so the bits repeat.
 struct LookupBackward {
   Tensor dy;
-  const Sample* samples;
+  Tensor tokens;
   Index first_token;
   Tensor d_table;            // f32
   Index padding_token = -1;  // gets no gradient
@@ -173,8 +182,8 @@ struct SwiGluBackward {
 // ---- Matmuls
 
 // An element-wise operation on a matmul's result, which a backend can apply before the result reaches memory. The
-// operand that stands for the result is left out: Gelu::x, GeluBackward::grad or Copy::from.
-using Epilogue = std::variant<std::monostate, Gelu, GeluBackward, Copy>;
+// operand that stands for the result is left out: Gelu::x, GeluBackward::grad or DropoutAdd::from.
+using Epilogue = std::variant<std::monostate, Gelu, GeluBackward, DropoutAdd>;
 
 // Calls `run` with the epilogue as an operation of its own on `result`, if there is one.
 template <class Run>
@@ -182,7 +191,7 @@ void run_epilogue(const Epilogue& epilogue, const Tensor& result, const Run& run
   if (const auto* gelu = std::get_if<Gelu>(&epilogue)) run(Gelu{gelu->form, result, gelu->y});
   if (const auto* backward = std::get_if<GeluBackward>(&epilogue))
     run(GeluBackward{backward->form, backward->saved, result});
-  if (const auto* copy = std::get_if<Copy>(&epilogue)) run(copy->reading(result));
+  if (const auto* copy = std::get_if<DropoutAdd>(&epilogue)) run(copy->reading(result));
 }
 
 // out = a b + bias, where a and b are of one type, and out is of that type or f32.
@@ -198,7 +207,7 @@ struct MatMul {
   // Optional, f32, and only where a alone is transposed: += the sum of the rows of b. So a weight's gradient gives
   // the bias's too.
   Tensor b_sums;
-  Epilogue epilogue;  // never where a is transposed. After a Copy, `out` holds nothing of use
+  Epilogue epilogue;  // never where a is transposed. After a DropoutAdd, `out` holds nothing of use
 
   // A backend may use these two to save a pass.
   Tensor rounded_bias;           // optional: the bias in the type of a and b
@@ -304,9 +313,10 @@ struct LayerNormBackward {
   Tensor sums;     // f32, added up over the parts; left out when dy has whole rows
   Index all_features;
   Tensor dx;      // f32; accumulates, because it is the residual stream's gradient
-  Tensor d_gain;  // f32
+  Tensor d_gain;  // optional, f32
   Tensor d_bias;  // optional, f32
-  Copy branch;    // optional, without `from`: reads the new dx, and gives the gradient of the branch before this norm
+  DropoutAdd
+      branch;  // optional, without `from`: reads the new dx, and gives the gradient of the branch before this norm
   NormKind kind = NormKind::layer;
 };
 
@@ -395,14 +405,14 @@ inline constexpr Index kSummaryCols = sizeof(LogitSummary) / sizeof(float);
 
 struct SummariseLogits {
   Tensor logits;  // [samples, classes]. A CPU takes only f32
-  const Sample* samples;
+  const Target* targets;
   Index first_class;
   Tensor summaries;  // f32 [samples, kSummaryCols]
 };
 
 struct CrossEntropy {
   Tensor logits;
-  const Sample* samples;
+  const Target* targets;
   Index first_class;
   Index all_classes;
   Tensor summaries;  // f32 [parts x samples, kSummaryCols], in the order of the classes
@@ -412,7 +422,7 @@ struct CrossEntropy {
   Tensor d_logits;          // optional, and may be the logits themselves
   bool summarises = false;  // there is only one part, whose summaries this operation writes itself
 
-  constexpr SummariseLogits summary() const { return {logits, samples, first_class, summaries}; }
+  constexpr SummariseLogits summary() const { return {logits, targets, first_class, summaries}; }
 };
 
 // ---- Optimizers, on vectors
@@ -462,9 +472,9 @@ struct Nesterov {
 };
 
 using Op =
-    std::variant<Upload, Download, Zero, Copy, Multiply, ExtractPatches, Lookup, LookupBackward, MatMul, WeightsChanged,
-                 ColumnSum, Convolve, ReluPool, ReluPoolBackward, Gelu, GeluBackward, SwiGlu, SwiGluBackward,
-                 RowMoments, LayerNorm, LayerNormSums, LayerNormBackward, Rope, Attention, MergeAttention,
-                 AttentionBackward, SummariseLogits, CrossEntropy, SumSquares, AdamW, Sgd, Nesterov>;
+    std::variant<Upload, Download, Zero, Copy, DropoutAdd, Multiply, ExtractPatches, Lookup, LookupBackward, MatMul,
+                 WeightsChanged, ColumnSum, Convolve, ReluPool, ReluPoolBackward, Gelu, GeluBackward, SwiGlu,
+                 SwiGluBackward, RowMoments, LayerNorm, LayerNormSums, LayerNormBackward, Rope, Attention,
+                 MergeAttention, AttentionBackward, SummariseLogits, CrossEntropy, SumSquares, AdamW, Sgd, Nesterov>;
 
 }  // namespace vit

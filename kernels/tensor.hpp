@@ -15,7 +15,7 @@
 
 namespace vit {
 
-enum class DType : std::uint8_t { u8, bf16, f16, f32, f64 };
+enum class DType : std::uint8_t { u8, i32, bf16, f16, f32, f64 };
 
 // How matmuls are computed. TF32 stores as fp32, and lets a GPU round the operands to 11 bits.
 enum class Precision : std::uint8_t { fp32, tf32, bf16, fp16 };
@@ -29,6 +29,7 @@ constexpr Index size_of(DType dtype) {
     case DType::u8: return 1;
     case DType::bf16:
     case DType::f16: return 2;
+    case DType::i32:
     case DType::f32: return 4;
     case DType::f64: return 8;
   }

@@ -51,8 +51,9 @@ Work work(const Sgd& op) { return {"SGD", 0, bytes_of(op.update) + 2 * bytes(op.
 Work work(const Nesterov& op) { return {"Muon's momentum", 0, 2 * bytes(op.update.grad, op.mean)}; }
 Work work(const Multiply& op) { return {"multiply", 0, bytes(op.a, op.to) + (op.b.stride == 0 ? 0 : bytes(op.b))}; }
 
-Work work(const Copy& op) {
-  return {op.dropout.active() || op.drop_path.active() ? "dropout" : "copy", 0, bytes(op.from, op.to, op.plus)};
+Work work(const Copy& op) { return {"copy", 0, bytes(op.from, op.to)}; }
+Work work(const DropoutAdd& op) {
+  return {op.dropout.active() || op.drop_path.active() ? "dropout" : "add", 0, bytes(op.from, op.to, op.plus)};
 }
 
 // Each element of dy is added to one of the table's gradient, which is read and written.

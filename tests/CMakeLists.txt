@@ -29,7 +29,11 @@ add_subdirectory(fuzz)
 foreach(ranks 8 12 27)
   vit_test(layouts_${ranks} COMMAND ${MPIEXEC_EXECUTABLE} --oversubscribe -np ${ranks}
            $<TARGET_FILE:vit_tests> "[${ranks} ranks]" --order decl)
+  set_tests_properties(layouts_${ranks} PROPERTIES RUN_SERIAL ON)  # waiting ranks give their cores to any other test
 endforeach()
+if(VIT_SANITIZE)
+  vit_test(layouts_few COMMAND ${MPIEXEC_EXECUTABLE} --oversubscribe -np 4 $<TARGET_FILE:vit_tests> "[few]" --order decl)
+endif()
 vit_test(collectives COMMAND ${MPIEXEC_EXECUTABLE} --oversubscribe -np 16 $<TARGET_FILE:vit_tests> "[16 ranks]" --order decl)
 vit_test(plan_bytes COMMAND ${MPIEXEC_EXECUTABLE} --oversubscribe -np 8 $<TARGET_FILE:vit_tests> "[PMPI]")
 
@@ -38,9 +42,9 @@ list(FILTER modules EXCLUDE REGEX "test_curves")
 foreach(module ${modules})
   string(REGEX REPLACE ".*/test_(.*)\\.py" "\\1" name ${module})
   vit_test(cli_${name} COMMAND Python3::Interpreter -m unittest test_${name})
+  # unittest exits with 0 when it skips, which ctest would report as a pass.
+  set_tests_properties(cli_${name} PROPERTIES SKIP_REGULAR_EXPRESSION "(OK|NO TESTS RAN) \\(skipped=")
 endforeach()
-# unittest exits with 0 when it skips, which ctest would report as a pass.
-set_tests_properties(cli_hosts cli_tokenizing PROPERTIES SKIP_REGULAR_EXPRESSION "(OK|NO TESTS RAN) \\(skipped=")
 
 file(GLOB configs CONFIGURE_DEPENDS ${PROJECT_SOURCE_DIR}/configs/*.yaml)
 foreach(config ${configs})

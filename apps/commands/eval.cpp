@@ -23,7 +23,7 @@ class EvalCommand final : public Command {
     launch.warn();
     if (!model_.json) launch.introduce_inputs();
 
-    Loader loader = launch.loader(Use::evaluation);
+    Loader loader = launch.loader(Phase::evaluation);
     const std::unique_ptr<Scorer> scorer = job.data->scorer(job.config);
     Totals totals;
     World::guard([&] { totals = evaluate(job, world, launch.worker(), loader, *scorer); });

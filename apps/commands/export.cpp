@@ -31,7 +31,7 @@ class ExportCommand final : public Command {
     const fs::path output = (fs::path(output_) / "").parent_path();
     HubFiles files;
     Index step = 0;
-    world.together([&] {
+    world.run_or_fail_on_all_ranks([&] {
       if (world.rank() != 0) return;
       if ((fs::exists(output) && (!fs::is_directory(output) || !fs::is_empty(output))) ||
           fs::exists(output.string() + ".partial"))
@@ -43,7 +43,8 @@ class ExportCommand final : public Command {
     Launch launch(job, world, world.connector());
     launch.warn();
     World::guard([&] {
-      export_model(output, files, step, job.config.output, job.parameters(), launch.worker().context(), world);
+      export_model(output, files, step, job.config.output, job.parameters(), launch.worker().context(),
+                   launch.first_weights(), world);
     });
     answer(world, escape_line(fmt::format("the model of step {} is in {}", step, output.string())) + "\n");
     return 0;

@@ -17,7 +17,7 @@ class PlanCommand final : public Command {
     options.count("--ranks", ranks_, "How many ranks; by default, the product of the config's parallel sizes",
                   kLargestCount);
     options.count("--ranks-per-host", ranks_per_host_, "In place of the machine's number", kLargestCount);
-    options.count("--train-samples,--train-images", train_samples_, "How many samples an epoch has, for its time",
+    options.count("--train-samples", train_samples_, "How many samples an epoch has, for its time",
                   std::numeric_limits<int>::max());
     options.flag("--json", json_, "Print JSON instead of a table");
   }

@@ -1,12 +1,12 @@
 #include <fmt/format.h>
 
 #include <filesystem>
-#include <nlohmann/json.hpp>
 
 #include "apps/jobs.hpp"
 #include "apps/predictions.hpp"
 #include "lib/base/file.hpp"
 #include "lib/base/units.hpp"
+#include "lib/comm/values.hpp"
 #include "lib/data/images/folder_files.hpp"
 #include "lib/data/images/image_files.hpp"
 #include "lib/data/images/task.hpp"
@@ -20,26 +20,20 @@ namespace {
 
 namespace fs = std::filesystem;
 
-// A folder stands for the images in it, at any depth. Rank 0 lists it.
-std::vector<std::string> list_files(const std::vector<std::string>& paths, const World& world) {
-  std::string bytes;  // as CBOR, since a file's name need not be UTF-8
-  world.together([&] {
-    if (world.rank() != 0) return;
-    std::vector<std::string> files;
-    for (const std::string& path : paths) {
-      std::error_code unreadable;
-      if (!fs::is_directory(path, unreadable)) {
-        files.push_back(path);
-        continue;
-      }
-      const std::vector<std::string> images = list_folder(path).images;
-      if (images.empty()) throw InputError(path + ": there is no image in this folder");
-      for (const std::string& image : images) files.push_back(fs::path(path) / image);
+// A folder stands for the images in it, at any depth.
+std::vector<std::string> list_files(const std::vector<std::string>& paths) {
+  std::vector<std::string> files;
+  for (const std::string& path : paths) {
+    std::error_code unreadable;
+    if (!fs::is_directory(path, unreadable)) {
+      files.push_back(path);
+      continue;
     }
-    nlohmann::json::to_cbor(files, bytes);
-  });
-  world.broadcast(bytes);
-  return nlohmann::json::from_cbor(bytes).get<std::vector<std::string>>();
+    const std::vector<std::string> images = list_folder(path).images;
+    if (images.empty()) throw InputError(path + ": there is no image in this folder");
+    for (const std::string& image : images) files.push_back(fs::path(path) / image);
+  }
+  return files;
 }
 
 // Before any work, and so that a slip such as `--csv a.jpg b.jpg` costs no picture.
@@ -74,14 +68,14 @@ class PredictCommand final : public Command {
                        ", but predict labels images; transformers generates text from the model's folder");
     const std::string model = config.model.init_from.value_or("");
     std::vector<std::string> names = all_label_names(trained.model.classes, config);
-    world.together([&] {
+    world.run_or_fail_on_all_ranks([&] {
       if (world.rank() != 0) return;
       require_writable("--csv", csv_, ".csv");
       require_writable("--embeddings", embeddings_, ".npy");
       if (!has_classifier(model)) names.clear();
     });
 
-    std::vector<std::string> files = list_files(paths_, world);
+    std::vector<std::string> files = made_on_rank_0(world, [&] { return list_files(paths_); });
     const Index broken = leave_out_broken(files, config, world);
     const bool may_skip = std::exchange(config.data.skip_broken_images, false);  // no other image may stand in for one
     config.embeddings = embeddings_.has_value();
@@ -91,7 +85,7 @@ class PredictCommand final : public Command {
     launch.warn();
 
     Predictions predictions(files, names, top_.value_or(5), has_sigmoid_scores(config), model_.json);
-    Loader loader = launch.loader(Use::evaluation);
+    Loader loader = launch.loader(Phase::evaluation);
     World::guard([&] { require_finite_logits(evaluate(job, world, launch.worker(), loader, predictions), config); });
     answer(world, [&](std::ostream& out) {
       if (csv_) replace_text(*csv_, predictions.csv());

@@ -1,6 +1,7 @@
 #include <csignal>
 
 #include "apps/jobs.hpp"
+#include "lib/base/file.hpp"
 #include "lib/engine/train.hpp"
 #include "lib/models/migration.hpp"
 #include "lib/platform/launcher.hpp"
@@ -35,12 +36,17 @@ class TrainCommand final : public Command {
     const Outcome outcome =
         run ? continue_run(given, *run, world)
             : train(training_job(read_config(given, world), world), std::nullopt, world, overwrites);
-    return outcome == Outcome::stopped ? 3 : 0;
+    // srun may kill the last ranks as they leave, and then hides the exit status from a batch script.
+    const char* sign = std::getenv("VIT_TRAIN_SAVED_FILE");
+    world.run_or_fail_on_all_ranks([&] {
+      if (sign != nullptr && world.rank() == 0 && outcome == Outcome::stopped_with_new_steps) File::create(sign);
+    });
+    return outcome == Outcome::done ? 0 : 3;
   }
 
  private:
   Outcome continue_run(const Config& given, const StoredRun& run, const World& world) const {
-    const DataRequest request{Use::training, {run.folder, run.record.classes}, true, run.record.skipped};
+    const DataRequest request{Phase::training, {run.folder, run.record.classes}, true, run.record.skipped};
     const Job job = training_job(continue_config(given, run.record, changes_lr_, world), world, request);
     require_data_of_older_run(run, job, world);
     return train(job, run.record, world, false);

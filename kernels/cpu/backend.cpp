@@ -84,7 +84,8 @@ class CpuBackend final : public Backend {
   static void execute(const Download& op) {
     std::copy_n(op.from.data, op.from.bytes(), static_cast<std::byte*>(op.to));
   }
-  static void execute(const Copy& op) { by_rows(copy, op, op.to); }
+  static void execute(const Copy& op) { execute(DropoutAdd{op.from, op.to}); }
+  static void execute(const DropoutAdd& op) { by_rows(copy, op, op.to); }
   static void execute(const Multiply& op) { by_rows(multiply_elements, op, op.to); }
   static void execute(const ExtractPatches& op) { by_rows(extract_patches, op, op.patches); }
   static void execute(const Lookup& op) { by_rows(lookup, op, op.y); }
@@ -149,7 +150,7 @@ class CpuBackend final : public Backend {
   }
 
   static void add_bias(const Tensor& bias, const Tensor& to) {
-    if (bias.given()) execute(Copy{.from = bias.repeated(to.rows), .to = to, .plus = to});
+    if (bias.given()) execute(DropoutAdd{.from = bias.repeated(to.rows), .to = to, .plus = to});
   }
 
   void execute(const ColumnSum& op) {
@@ -162,7 +163,7 @@ class CpuBackend final : public Backend {
     const Index cols = op.dy.cols;
     const Tensor partial =
         sum_chunks(op.dy.rows, 2 * cols, [&](Range rows, float* sums) { layer_norm_backward(op, rows, sums); });
-    add_rows(partial.col_range({0, cols}), op.d_gain);
+    if (op.d_gain.given()) add_rows(partial.col_range({0, cols}), op.d_gain);
     if (op.d_bias.given()) add_rows(partial.col_range({cols, 2 * cols}), op.d_bias);
   }
 

@@ -55,14 +55,14 @@ void summarise_logits(const SummariseLogits& op, Range rows) {
     summary.rest = static_cast<float>(sum_of_exponentials(logits, before, *best) +
                                       sum_of_exponentials(best + 1, classes.size() - before - 1, *best));
     summary.sum = sum_lanes(classes.size(), [&](auto d, Index i) HWY_ATTR { return hn::LoadU(d, logits + i); });
-    summary.at_label = logit_at_labels(op.samples[r], classes, [&](Index col) { return logits[col]; });
+    summary.at_label = logit_at_labels(op.targets[r], classes, [&](Index col) { return logits[col]; });
   }
 }
 
 void gradient_of_row(const CrossEntropy& op, Index r) {
-  const Sample& sample = op.samples[r];
+  const Target& target = op.targets[r];
   const Row d_logits(op.d_logits, r);
-  if (sample.label == kNoLabel)
+  if (target.label == kNoLabel)
     return for_lanes(op.logits.cols, [&](auto d, Index i) HWY_ATTR { d_logits.store(d, i, hn::Zero(d)); });
 
   const LogitSummary all = merge_summaries(op.summaries, r, op.logits.rows);
@@ -71,18 +71,18 @@ void gradient_of_row(const CrossEntropy& op, Index r) {
   const auto with_logit = [&](Index label) {
     return std::pair{label, held.contains(label) ? logits[label - held.begin] : 0};
   };
-  const std::array labels{with_logit(sample.label), with_logit(sample.other_label)};  // before d_logits overwrites them
+  const std::array labels{with_logit(target.label), with_logit(target.other_label)};  // before d_logits overwrites them
   const float spread = spread_of(op);
-  const float weight = op.state->loss_weight * sample.weight;
+  const float weight = op.state->loss_weight * target.weight;
   for_lanes(held.size(), [&, max = all.max, total = 1 + all.rest](auto d, Index i) HWY_ATTR {
     const auto probability = exp(d, hn::LoadU(d, logits + i) - hn::Set(d, max)) / hn::Set(d, total);
     d_logits.store(d, i, (probability - hn::Set(d, spread)) * hn::Set(d, weight));
   });
   for (const auto& [label, logit] : labels) {
-    const float share = share_of(sample, label);
+    const float share = share_of(target, label);
     if (share == 0 || !held.contains(label)) continue;
     d_logits.store(Single{}, label - held.begin,
-                   hn::Set(Single{}, sample.weight * gradient_at_share(op, all, logit, share)));
+                   hn::Set(Single{}, target.weight * gradient_at_share(op, all, logit, share)));
   }
 }
 
@@ -95,11 +95,11 @@ void cross_entropy(const CrossEntropy& op, Range rows) {
 
 void add_to_totals(const CrossEntropy& op) {
   for (Index r = 0; r < op.logits.rows; ++r) {
-    const Index label = op.samples[r].label;
+    const Index label = op.targets[r].label;
     if (label == kNoLabel) continue;
     const LogitSummary all = merge_summaries(op.summaries, r, op.logits.rows);
     op.totals->targets += 1;
-    op.totals->loss += op.samples[r].weight * loss_of(op, all);
+    op.totals->loss += op.targets[r].weight * loss_of(op, all);
     op.totals->correct += static_cast<Index>(all.best) == label ? 1 : 0;
   }
 }

@@ -11,7 +11,7 @@ namespace {
 
 const char* simd_target() { return hwy::TargetName(HWY_TARGET); }
 
-void copy(const Copy& op, Range rows) {
+void copy(const DropoutAdd& op, Range rows) {
   for (Index r = rows.begin; r < rows.end; ++r) {
     const Row from(op.from, r);
     const Row plus(op.plus, r);
@@ -189,7 +189,7 @@ HWY_EXPORT(swiglu_backward);
 HWY_EXPORT(rope);
 
 const char* simd_target() { return HWY_DYNAMIC_DISPATCH(simd_target)(); }
-void copy(const Copy& op, Range rows) { HWY_DYNAMIC_DISPATCH(copy)(op, rows); }
+void copy(const DropoutAdd& op, Range rows) { HWY_DYNAMIC_DISPATCH(copy)(op, rows); }
 void multiply_elements(const Multiply& op, Range rows) { HWY_DYNAMIC_DISPATCH(multiply_elements)(op, rows); }
 void gelu_backward(const GeluBackward& op, Range rows) { HWY_DYNAMIC_DISPATCH(gelu_backward)(op, rows); }
 void column_sum(const Tensor& x, Range rows, float* sums) { HWY_DYNAMIC_DISPATCH(column_sum)(x, rows, sums); }

@@ -8,7 +8,7 @@ namespace vit::cpu {
 // The vector instructions that these kernels run on.
 const char* simd_target();
 
-void copy(const Copy& op, Range rows);
+void copy(const DropoutAdd& op, Range rows);
 void multiply_elements(const Multiply& op, Range rows);
 void gelu(const Gelu& op, Range rows);
 void gelu_backward(const GeluBackward& op, Range rows);

@@ -101,7 +101,7 @@ void layer_norm_backward(const LayerNormBackward& op, Range rows, float* sums) {
   float* d_gain = sums;
   float* d_bias = sums + cols;
   const auto features = static_cast<float>(op.all_features);
-  const Copy branch = op.branch.reading(op.dx);
+  const DropoutAdd branch = op.branch.reading(op.dx);
   Row dy(op.dy, rows.begin);
   Row x_hat(op.x_hat, rows.begin);
   Row dx(op.dx, rows.begin);

@@ -42,7 +42,7 @@ TileEpilogue tile_epilogue(const MatMul& op, DType word) {
   const Tensor so_far = op.accumulate ? op.out : Tensor{};
   const auto* backward = std::get_if<GeluBackward>(&op.epilogue);
   if (backward != nullptr && backward->saved.dtype == word) return {op.out, so_far, backward->saved, true};
-  const auto* copy = std::get_if<Copy>(&op.epilogue);
+  const auto* copy = std::get_if<DropoutAdd>(&op.epilogue);
   if (copy != nullptr && !op.accumulate && !copy->dropout.active() && !copy->drop_path.active() &&
       copy->plus.dtype == DType::f32)
     return {copy->to, copy->plus, {}, true};
@@ -53,7 +53,7 @@ TileEpilogue tile_epilogue(const MatMul& op, DType word) {
 Tensor other_operand(const Epilogue& epilogue) {
   if (const auto* gelu = std::get_if<Gelu>(&epilogue)) return gelu->y;
   if (const auto* backward = std::get_if<GeluBackward>(&epilogue)) return backward->saved;
-  const auto* copy = std::get_if<Copy>(&epilogue);
+  const auto* copy = std::get_if<DropoutAdd>(&epilogue);
   return copy != nullptr ? copy->to : Tensor{};
 }
 
@@ -65,7 +65,7 @@ void run_on(const GeluBackward& op, Range rows, Range cols) {
   gelu_backward({op.form, columns(op.saved, cols), columns(op.grad, cols)}, rows);
 }
 
-void run_on(Copy op, Range rows, Range cols) {
+void run_on(DropoutAdd op, Range rows, Range cols) {
   for (Tensor* tensor : {&op.from, &op.to, &op.plus}) *tensor = columns(*tensor, cols);
   op.offset.first_feature += cols.begin;
   copy(op, rows);

@@ -6,7 +6,7 @@ namespace {
 
 // Fills a row of [channel, y, x] for each of one image's patches. A stem's patches are single pixels, so no patch may
 // cost a division.
-void cut_patches(const ExtractPatches& op, const Sample& sample, Range numbers, const Tensor& patches) {
+void cut_patches(const ExtractPatches& op, const Crop& crop, Range numbers, const Tensor& patches) {
   const Index side = op.patch_size;
   const Index grid = op.image_size / side;
   const Index first = std::clamp<Index>(0, numbers.begin, numbers.end);  // that is not negative
@@ -20,7 +20,7 @@ void cut_patches(const ExtractPatches& op, const Sample& sample, Range numbers, 
       float* out = patches.row(number - numbers.begin) + channel * side * side;
       for (Index y = top; y < top + side; ++y) {
         for (Index x = left; x < left + side; ++x) {
-          *out++ = static_cast<float>(image_byte(op, sample, channel, y, x)) * scale + offset;
+          *out++ = static_cast<float>(image_byte(op, crop, channel, y, x)) * scale + offset;
         }
       }
       left = left + side < grid * side ? left + side : 0;
@@ -38,7 +38,7 @@ void extract_patches(const ExtractPatches& op, Range rows) {
     const Index count = std::min(rows.end - r, each - r % each);
     const Index first = op.numbers.begin + r % each;
     const Tensor patches = workspace.matrix(count, 3 * op.patch_size * op.patch_size);
-    cut_patches(op, op.samples[r / each], {first, first + count}, patches);
+    cut_patches(op, op.crops[r / each], {first, first + count}, patches);
     copy({.from = patches.col_range({op.first_feature, op.first_feature + op.patches.cols}),
           .to = op.patches.row_range({r, r + count})},
          {0, count});

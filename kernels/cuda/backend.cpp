@@ -89,6 +89,7 @@ class GpuBackend final : public CudaBackend {
   }
 
   void while_waiting(std::weak_ptr<Check> check) override { queue_.while_waiting(std::move(check)); }
+  bool prefetches() const override { return true; }
   void prefetch(const void* from, Index bytes) override { queue_.prefetch(from, bytes); }
   void take_prefetched(const Tensor& to) override { queue_.take_prefetched(to.data, to.bytes()); }
   void on_route(std::function<void(const Route&)> listener) override { launcher_.on_route(std::move(listener)); }

@@ -67,12 +67,6 @@ class CudaBackend : public Backend {
   using Check = std::function<void(bool begins)>;
   virtual void while_waiting(std::weak_ptr<Check> check) = 0;
 
-  // Starts to upload into a buffer of the backend's, beside the operations so far. The source is free at once.
-  virtual void prefetch(const void* from, Index bytes) = 0;
-
-  // Stands for an Upload of what was last prefetched.
-  virtual void take_prefetched(const Tensor& to) = 0;
-
   // From now on, `listener` hears of each route the first time that it is taken.
   virtual void on_route(std::function<void(const Route&)> listener) = 0;
 

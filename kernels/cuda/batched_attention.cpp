@@ -90,7 +90,7 @@ void run_tasks(Launcher& launcher, Matmuls& matmuls, const AttentionHeads& op, R
       if (!s.term.given()) return multiply({.a = a, .b = b, .out = sums, .transpose_a = true, .accumulate = query > 0});
       multiply({.a = a, .b = b, .out = s.term, .transpose_a = true});
       const Tensor to = row_per_task(sums).col_range({0, keys * sums.cols});
-      launch(launcher.stream(), Copy{.from = row_per_task(s.term), .to = to, .plus = to});
+      launch(launcher.stream(), DropoutAdd{.from = row_per_task(s.term), .to = to, .plus = to});
     };
     if (std::exchange(stacked_keys, keys) != keys) {
       stack(op.k, 0, s.k);

@@ -120,7 +120,7 @@ class Engine {
     }
     if (op.result == Result::dw) launch(launcher_.stream(), SwapChannels{plan->filter, op.w, true});
     if (op.bias.given()) {
-      launch(launcher_.stream(), Copy{.from = op.bias.repeated(result.rows), .to = result, .plus = written});
+      launch(launcher_.stream(), DropoutAdd{.from = op.bias.repeated(result.rows), .to = result, .plus = written});
     } else if (plan->images.given()) {
       launch(launcher_.stream(), Copy{.from = written, .to = result});
     }

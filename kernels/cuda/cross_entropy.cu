@@ -45,7 +45,7 @@ template <class T>
 __device__ LogitSummary summarise(const SummariseLogits& op) {
   if (op.logits.cols == 0) return no_logits();
   const Index row = blockIdx.x;
-  const float at_label = logit_at_labels(op.samples[row], {op.first_class, op.first_class + op.logits.cols},
+  const float at_label = logit_at_labels(op.targets[row], {op.first_class, op.first_class + op.logits.cols},
                                          [&](Index col) { return load(op.logits, row, col)[0]; });
   const int last = static_cast<int>(op.logits.cols) - 1;
   float own_max = kNoScore;
@@ -83,11 +83,11 @@ __global__ void __launch_bounds__(kMostThreadsOfRow<T>, 1) summarise_logits(cons
 template <class T>
 __global__ void __launch_bounds__(kMostThreadsOfRow<T>, 1) cross_entropy(const CrossEntropy op) {
   const Index row = blockIdx.x;
-  const Sample& sample = op.samples[row];
-  const int label = threadIdx.x == 0 ? sample.label : sample.other_label;
+  const Target& target = op.targets[row];
+  const int label = threadIdx.x == 0 ? target.label : target.other_label;
   const int label_col = label - static_cast<int>(op.first_class);
-  const bool mends = threadIdx.x < (sample.label == sample.other_label ? 1 : 2) && sample.label != kNoLabel &&
-                     Range{0, op.logits.cols}.contains(label_col) && share_of(sample, label) > 0;
+  const bool mends = threadIdx.x < (target.label == target.other_label ? 1 : 2) && target.label != kNoLabel &&
+                     Range{0, op.logits.cols}.contains(label_col) && share_of(target, label) > 0;
   const float logit = mends ? load(op.logits, row, label_col)[0] : 0;
   __syncthreads();
   const LogitSummary all =
@@ -95,11 +95,11 @@ __global__ void __launch_bounds__(kMostThreadsOfRow<T>, 1) cross_entropy(const C
   if (op.summarises && threadIdx.x == 0) *op.summaries.row<LogitSummary>(row) = all;
   if (!op.d_logits.given()) return;
 
-  const float mended = mends ? sample.weight * gradient_at_share(op, all, logit, share_of(sample, label)) : 0;
-  const float weight = op.state->loss_weight * sample.weight;
+  const float mended = mends ? target.weight * gradient_at_share(op, all, logit, share_of(target, label)) : 0;
+  const float weight = op.state->loss_weight * target.weight;
   const float spread = spread_of(op);
   const float share = 1 / (1 + all.rest);
-  const bool counts = sample.label != kNoLabel;
+  const bool counts = target.label != kNoLabel;
   for_octets<T>(op.logits, [&](auto type, int col, int /*count*/) {
     const Octet logits = load8<decltype(type)>(op.logits, row, col);
     store8<decltype(type)>(op.d_logits, row, col, each<8>([&](int i) {
@@ -116,11 +116,11 @@ __global__ void __launch_bounds__(kMostThreadsOfRow<T>, 1) cross_entropy(const C
 __global__ void add_to_totals(const CrossEntropy op) {
   Totals own;
   for (Index row = threadIdx.x; row < op.logits.rows; row += blockDim.x) {
-    const Index label = op.samples[row].label;
+    const Index label = op.targets[row].label;
     if (label == kNoLabel) continue;
     const LogitSummary all = merge_summaries(op.summaries, row, op.logits.rows);
     own.targets += 1;
-    own.loss += op.samples[row].weight * loss_of(op, all);
+    own.loss += op.targets[row].weight * loss_of(op, all);
     own.correct += static_cast<Index>(all.best) == label ? 1 : 0;
   }
   const Totals all{sum_over_block(own.targets, parts), sum_over_block(own.loss, parts),

@@ -10,13 +10,8 @@
 namespace vit::cuda {
 
 // One call of cuDNN's fused attention, forward or backward, with a mask of ours if there is dropout.
-class CudnnAttention {
+class CudnnAttention : public Interface {
  public:
-  CudnnAttention() = default;
-  CudnnAttention(const CudnnAttention&) = delete;
-  CudnnAttention& operator=(const CudnnAttention&) = delete;
-  virtual ~CudnnAttention() = default;
-
   // Builds the plan for a shape the first time, which takes about a second.
   virtual std::optional<Refusal> prepare(const AttentionHeads& op) = 0;
   virtual void run(const AttentionHeads& op) = 0;

@@ -5,7 +5,7 @@ namespace vit::cuda {
 namespace {
 
 template <class From, class To>
-__global__ void copy(const Copy op) {
+__global__ void copy(const DropoutAdd op) {
   const auto [row, col] = own_pack<8>(op.to);
   if (row >= op.to.rows) return;
   const Octet values = dropped(op, row, col, load8<From>(op.from, row, col));
@@ -121,7 +121,7 @@ __global__ void extract_patches(const ExtractPatches op) {
   const Spot spot = own_quad(op.patches);
   if (spot.row >= op.patches.rows) return;
   const auto count = static_cast<unsigned>(op.numbers.size());
-  const Sample sample = op.samples[static_cast<unsigned>(spot.row) / count];
+  const Crop crop = op.crops[static_cast<unsigned>(spot.row) / count];
   const auto patch = static_cast<int>(op.numbers.begin + static_cast<unsigned>(spot.row) % count);
   const auto side = static_cast<int>(op.patch_size);
   const int across = static_cast<int>(op.image_size) / side;
@@ -133,7 +133,7 @@ __global__ void extract_patches(const ExtractPatches op) {
           const auto of_channel = [&](const std::array<float, 3>& all) {
             return channel == 0 ? all[0] : channel == 1 ? all[1] : all[2];
           };
-          const int byte = image_byte(op, sample, channel, patch / across * side + feature / side % side,
+          const int byte = image_byte(op, crop, channel, patch / across * side + feature / side % side,
                                       patch % across * side + feature % side);
           return (static_cast<float>(byte) / 255 - of_channel(op.mean)) / of_channel(op.std);
         }));
@@ -155,7 +155,7 @@ void launch(cudaStream_t stream, const Zero& op) {
         "clear GPU memory");
 }
 
-void launch(cudaStream_t stream, const Copy& op) {
+void launch(cudaStream_t stream, const DropoutAdd& op) {
   specialise(are_regular(op.from.dtype, op.from) && are_regular(op.to.dtype, op.to, op.plus), op.from.dtype,
              op.to.dtype,
              [&](auto from, auto to) { by_packs<8>(copy<decltype(from), decltype(to)>, stream, op.to, op); });

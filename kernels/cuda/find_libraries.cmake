@@ -12,7 +12,9 @@ if(NOT CMAKE_CUDA_COMPILER)
 endif()
 
 # sm_80's code serves sm_86 and sm_89 too, and newer cards compile sm_90's PTX.
-set(CMAKE_CUDA_ARCHITECTURES 75-real 80-real 90 CACHE STRING "GPUs to compile for")
+if(NOT DEFINED ENV{CUDAARCHS})
+  set(CMAKE_CUDA_ARCHITECTURES 75-real 80-real 90 CACHE STRING "GPUs to compile for")
+endif()
 set(CMAKE_CUDA_RUNTIME_LIBRARY None)
 enable_language(CUDA)
 if(CMAKE_CUDA_COMPILER_VERSION VERSION_LESS 12)

@@ -87,13 +87,13 @@ class Tiles {
       const Tensor term = query_term_.row_range({0, queries.size()});
       const Tensor sums = query_sums_.row_range({0, queries.size()});
       if (task.is_backward() || keys.begin == 0) {
-        launch(stream_, Copy{.from = term, .to = sums, .plus = keys.begin > 0 ? sums : Tensor{}});
+        launch(stream_, DropoutAdd{.from = term, .to = sums, .plus = keys.begin > 0 ? sums : Tensor{}});
       } else {
         launch(stream_, MergeAttention{dim, term, tile.log_sum_exp, sums, task.log_sum_exp.col_range(queries)});
       }
       if (task.is_backward()) {
         const Tensor key_sums = key_sums_.row_range(keys);
-        launch(stream_, Copy{.from = key_term_.row_range({0, keys.size()}), .to = key_sums, .plus = key_sums});
+        launch(stream_, DropoutAdd{.from = key_term_.row_range({0, keys.size()}), .to = key_sums, .plus = key_sums});
       }
       if (keys.end >= visible_keys(task.shape, queries.end - 1))
         launch(stream_, Copy{.from = sums, .to = result.row_range(queries)});

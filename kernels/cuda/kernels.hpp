@@ -22,7 +22,9 @@ struct Tally {
 cudaError_t load_a_kernel();
 
 void launch(cudaStream_t stream, const Zero& op);
-void launch(cudaStream_t stream, const Copy& op);  // which also cuts `from` to the shape of `to`, or pads it with zeros
+void launch(cudaStream_t stream, const DropoutAdd& op);
+// It also cuts `from` to the shape of `to`, or pads it with zeros.
+inline void launch(cudaStream_t stream, const Copy& op) { launch(stream, DropoutAdd{op.from, op.to}); }
 void launch(cudaStream_t stream, const Multiply& op);
 void launch(cudaStream_t stream, const ExtractPatches& op);
 void launch(cudaStream_t stream, const Lookup& op);

@@ -34,7 +34,7 @@ void Launcher::pass(const LayerNormBackward& op) {
   }
   pass_bytes_ += work_of(op).bytes + static_cast<double>(terms.bytes());
   launch(stream_, complete, terms);
-  pass(ColumnSum{terms, op.d_gain}, op.d_bias);
+  if (op.d_gain.given()) pass(ColumnSum{terms, op.d_gain}, op.d_bias);
 }
 
 void Launcher::note(const Route& route) {

@@ -73,7 +73,7 @@ int Matmuls::run(MatMul op, MatmulChoice choice) {
     launcher_.note({work, "a pass of its own", reason != nullptr ? reason : "cuBLASLt has no algorithm with it"});
   }
   // A copy can read a result of the operands' type.
-  if (const auto* copy = std::get_if<Copy>(&op.epilogue); copy != nullptr && !op.accumulate) {
+  if (const auto* copy = std::get_if<DropoutAdd>(&op.epilogue); copy != nullptr && !op.accumulate) {
     if (op.out.dense() && op.out.data != copy->to.data) op.out.dtype = op.a.dtype;
   }
   const int offers = needs_padding(op, large_) ? multiply_padded(op, choice.offer) : multiply(op, 1, choice.offer);
@@ -85,7 +85,7 @@ int Matmuls::run(MatMul op, MatmulChoice choice) {
 // The epilogue for a bias's gradient overwrites its vector.
 int Matmuls::run_fused(MatMul op, int offer) {
   if (adds_in_place(op)) {
-    op.out = std::get<Copy>(op.epilogue).to;
+    op.out = std::get<DropoutAdd>(op.epilogue).to;
     op.accumulate = true;
     return needs_padding(op, large_) ? 0 : library_.run(call_for(op), offer);
   }
@@ -102,7 +102,7 @@ int Matmuls::run_fused(MatMul op, int offer) {
   call.epilogue = CUBLASLT_EPILOGUE_BGRADA;
   call.bias = overwrites ? op.b_sums : Tensor{vector_.get(), DType::f32, 1, op.out.cols};
   const int offers = library_.run(call, offer);
-  if (offers > 0 && !overwrites) launcher_.pass(Copy{.from = call.bias, .to = op.b_sums, .plus = op.b_sums});
+  if (offers > 0 && !overwrites) launcher_.pass(DropoutAdd{.from = call.bias, .to = op.b_sums, .plus = op.b_sums});
   return offers;
 }
 
@@ -120,7 +120,7 @@ int Matmuls::multiply(const MatMul& op, Index count, int offer) {
   unbiased.bias = {};
   if (const int offers = op.bias.given() ? library_.run(call_for(unbiased), offer) : 0; offers > 0) {
     launcher_.note({"a bias", "a pass of its own", "cuBLASLt has no algorithm with it"});
-    launcher_.pass(Copy{.from = op.bias.repeated(op.out.rows), .to = op.out, .plus = op.out});
+    launcher_.pass(DropoutAdd{.from = op.bias.repeated(op.out.rows), .to = op.out, .plus = op.out});
     return offers;
   }
   launcher_.note({"a matmul", "a plain kernel", "cuBLASLt has no algorithm for it", true});
@@ -157,7 +157,7 @@ int Matmuls::multiply_padded(const MatMul& op, int offer) {
   padded.out = copies.out;
   padded.accumulate = false;
   const int offers = multiply(padded, 1, offer);
-  launcher_.pass(Copy{.from = padded.out, .to = op.out, .plus = op.accumulate ? op.out : Tensor{}});
+  launcher_.pass(DropoutAdd{.from = padded.out, .to = op.out, .plus = op.accumulate ? op.out : Tensor{}});
   return offers;
 }
 

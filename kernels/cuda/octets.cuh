@@ -138,7 +138,7 @@ __device__ inline Octet dropout_factors(const Dropout& dropout, std::uint64_t fi
 }
 
 // Applies both of a copy's dropouts to an octet of `op.from`.
-__device__ inline Octet dropped(const Copy& op, Index row, Index col, Octet values) {
+__device__ inline Octet dropped(const DropoutAdd& op, Index row, Index col, Octet values) {
   if (!op.dropout.active() && !op.drop_path.active()) return values;
   const GlobalOffset& offset = op.offset;
   const auto tokens = static_cast<unsigned>(offset.tokens.size());

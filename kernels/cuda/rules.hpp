@@ -46,7 +46,7 @@ struct PaddedOperands {
 
 // Whether a matmul's copy is a plain residual addition, which cuBLASLt does as it writes the result.
 inline bool adds_in_place(const MatMul& op) {
-  const auto* copy = std::get_if<Copy>(&op.epilogue);
+  const auto* copy = std::get_if<DropoutAdd>(&op.epilogue);
   if (copy == nullptr || op.accumulate || copy->dropout.active() || copy->drop_path.active()) return false;
   const Tensor& to = copy->to;
   return copy->plus.data == to.data && copy->plus.stride == to.stride && copy->plus.dtype == to.dtype &&

@@ -8,6 +8,7 @@
 
 #include "lib/base/file.hpp"
 #include "lib/checkpoint/part.hpp"
+#include "lib/checkpoint/shard_reader.hpp"
 #include "lib/config/run_files.hpp"
 
 namespace vit {
@@ -52,6 +53,17 @@ Manifest read_manifest(const std::string& checkpoint) {
   return manifest;
 }
 
+void link_folder(const std::string& from, const std::string& to) {
+  fs::create_directories(to);
+  for (const fs::directory_entry& entry : fs::directory_iterator(from)) {
+    const fs::path name = to / entry.path().filename();
+    std::error_code has_no_links;
+    fs::create_hard_link(entry, name, has_no_links);
+    if (has_no_links && fs::copy_file(entry, name)) File::extend(name).sync();
+  }
+  sync_folder(to);
+}
+
 std::string CheckpointDirectory::path(Index step) const { return folder_ + "/" + name_of(step); }
 
 std::vector<Index> CheckpointDirectory::steps() const { return list(folder_, ""); }
@@ -73,11 +85,11 @@ void CheckpointDirectory::require_shared(const World& world) const {
     if (world.rank() == 0) fs::remove_all(trial, ignored);
   };
   try {
-    world.together([&] {
+    world.run_or_fail_on_all_ranks([&] {
       if (world.rank() == 0) fs::create_directories(trial);
     });
-    world.together([&] { File::create(part_path(trial, world.rank())); });
-    world.together([&] {
+    world.run_or_fail_on_all_ranks([&] { File::create(part_path(trial, world.rank())); });
+    world.run_or_fail_on_all_ranks([&] {
       for (int rank = 0; world.rank() == 0 && rank < world.size(); ++rank) File::open(part_path(trial, rank));
     });
   } catch (const std::runtime_error& error) {
@@ -95,6 +107,7 @@ void CheckpointDirectory::commit(const Manifest& manifest, const std::map<std::s
   const std::string partial = partial_path(manifest.progress.step);
   for (Index part = 0; part < std::ssize(manifest.parts); ++part)
     const PartReader seen(part_path(partial, part), manifest.parts[part]);
+  if (fs::exists(frozen_path())) link_folder(frozen_path(), partial + "/" + kFrozenFolder);
   write_files(partial, texts);
   write_durably(partial + "/" + kManifestFile, format_manifest(manifest));
   sync_folder(partial);
@@ -112,6 +125,7 @@ void CheckpointDirectory::keep_newest(Index count) const {
 }
 
 void CheckpointDirectory::tidy(Index step) const {
+  fs::remove_all(frozen_path());
   for (const Index left : list(folder_, ".partial")) fs::remove_all(partial_path(left));
   for (const Index later : steps()) {
     if (later <= step) break;

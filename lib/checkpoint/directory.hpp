@@ -15,6 +15,9 @@ bool is_checkpoint(const std::string& folder);
 // Throws InputError if the checkpoint's manifest, or a text file that it lists, is damaged.
 Manifest read_manifest(const std::string& checkpoint);
 
+// With hard links, or else with copies.
+void link_folder(const std::string& from, const std::string& to);
+
 // The folder `checkpoints`. A checkpoint is written under another name and then renamed, and it is renamed again before
 // it is removed, so a folder called step-N is always whole. One rank makes all the changes.
 class CheckpointDirectory {
@@ -25,7 +28,8 @@ class CheckpointDirectory {
   std::string path(Index step) const;
   std::string partial_path(Index step) const { return path(step) + ".partial"; }
 
-  std::vector<Index> steps() const;  // newest first
+  std::string frozen_path() const { return folder_ + "/frozen"; }  // which each new checkpoint links to, if it exists
+  std::vector<Index> steps() const;                                // newest first
 
   // As the function above, and it checks the step.
   Manifest read_manifest(Index step) const;

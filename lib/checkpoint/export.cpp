@@ -101,12 +101,11 @@ bool is_of_a_model(const std::string& name) {
 }
 
 void export_model(const std::string& folder, const HubFiles& files, Index step, const OutputConfig& output,
-                  const StageParameters& stages, Context& context, const World& world) {
+                  const StageParameters& stages, const Context& context, const ReadShard& read, const World& world) {
   const Mesh& mesh = context.place.mesh();
   const auto own_shard = [&](std::size_t i) {
     const Parameter& parameter = context.parameters.all()[i];
-    return HubMapping(parameter.spec)
-        .to_file_order(context.parameters.download(parameter.value), parameter.rows, parameter.cols);
+    return HubMapping(parameter.spec).to_file_order(read(parameter), parameter.rows, parameter.cols);
   };
   if (world.rank() != 0) {
     return for_each_shard(stages, mesh, [&](const ParameterSpec& /*spec*/, std::size_t i, const Place& place) {

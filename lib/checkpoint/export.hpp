@@ -16,7 +16,7 @@ using HubFiles = std::map<std::string, std::string>;  // each file's name and te
 // The folder is replaced in one move, and keeps the files that are not a model's. `files` has config.json, which gets
 // the step added to it.
 void export_model(const std::string& folder, const HubFiles& files, Index step, const OutputConfig& output,
-                  const StageParameters& stages, Context& context, const World& world);
+                  const StageParameters& stages, const Context& context, const ReadShard& read, const World& world);
 
 // Completes a replacement that was cut short, on a file system that cannot swap two folders.
 void finish_export(const std::string& folder);

@@ -23,12 +23,19 @@ std::string part_path(const std::string& checkpoint, Index part) {
 }
 
 void PartWriter::append(std::span<const float> values) {
-  for (Index first = 0; first < std::ssize(values); first += kBlockValues)
-    table_.push_back(checksum(raw(values.subspan(first, std::min(kBlockValues, std::ssize(values) - first)))));
   file_.append(raw(values));
+  while (!values.empty()) {
+    const auto some = values.first(std::min(kBlockValues - std::ssize(block_), std::ssize(values)));
+    values = values.subspan(some.size());
+    block_.insert(block_.end(), some.begin(), some.end());
+    if (std::ssize(block_) < kBlockValues) return;
+    table_.push_back(checksum(raw(std::span(block_))));
+    block_.clear();
+  }
 }
 
 Checksum PartWriter::finish() {
+  if (!block_.empty()) table_.push_back(checksum(raw(std::span(block_))));
   file_.append(raw(std::span(table_)));
   file_.sync();
   return checksum(raw(std::span(table_)));

@@ -19,7 +19,6 @@ class PartWriter {
  public:
   explicit PartWriter(const std::string& path) : file_(File::create(path)) {}
 
-  // Whole blocks, except in the last call.
   void append(std::span<const float> values);
 
   // Returns the table's checksum, once all is on the disk.
@@ -27,6 +26,7 @@ class PartWriter {
 
  private:
   File file_;
+  std::vector<float> block_;  // the last, until it is full
   std::vector<Checksum> table_;
 };
 

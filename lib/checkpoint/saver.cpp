@@ -95,7 +95,7 @@ void Saver::advance() {
 
 void Saver::finish() {
   if (writing_.valid()) commit();
-  world_.together([&] {
+  world_.run_or_fail_on_all_ranks([&] {
     if (committing_.valid()) committing_.get();
   });
 }
@@ -109,7 +109,7 @@ void Saver::commit() {
                        manifest_.progress.step);
   };
   try {
-    world_.together([&] { checksums[world_.rank()] = static_cast<Index>(writing_.get()); });
+    world_.run_or_fail_on_all_ranks([&] { checksums[world_.rank()] = static_cast<Index>(writing_.get()); });
   } catch (const RunError& error) {
     throw RunError(failure(error));
   }

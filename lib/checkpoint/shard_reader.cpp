@@ -2,10 +2,24 @@
 
 #include <fmt/format.h>
 
+#include "lib/checkpoint/directory.hpp"
 #include "lib/checkpoint/safetensors.hpp"
 #include "lib/parallel/transpose.hpp"
 
 namespace vit {
+
+ShardReader::ShardReader(std::string checkpoint, Manifest manifest)
+    : checkpoint_(std::move(checkpoint)), manifest_(std::move(manifest)) {
+  const std::string folder = checkpoint_ + "/" + kFrozenFolder;
+  const std::string file = folder + "/" + kManifestFile;
+  if (stamp_of(file))
+    frozen_ = std::make_unique<ShardReader>(folder, parse_manifest(read_text(file, kLargestText), file));
+}
+
+const Manifest::Entry* ShardReader::find(const std::string& name) const {
+  const auto found = manifest_.parameters.find(name);
+  return found != manifest_.parameters.end() ? &found->second : frozen_ ? frozen_->find(name) : nullptr;
+}
 
 std::vector<float> ShardReader::read(const ParameterSpec& spec, Range shard_rows, Range shard_cols,
                                      const std::string& slot_name) {
@@ -13,6 +27,8 @@ std::vector<float> ShardReader::read(const ParameterSpec& spec, Range shard_rows
     return InputError(fmt::format("{}/{}: it lacks the {} of {}, in the shape [{}, {}]", checkpoint_, kManifestFile,
                                   slot_name, spec.name, spec.rows.size(), spec.cols.size()));
   };
+  if (!manifest_.parameters.contains(spec.name) && frozen_)
+    return frozen_->read(spec, shard_rows, shard_cols, slot_name);
   if (!manifest_.parameters.contains(spec.name)) throw lacking();
   const Manifest::Entry& entry = manifest_.parameters.at(spec.name);
   const Index slot = std::ranges::find(entry.slots, slot_name) - entry.slots.begin();

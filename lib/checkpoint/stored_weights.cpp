@@ -85,14 +85,13 @@ class HubWeights final : public StoredWeights {
 
 class CheckpointWeights final : public StoredWeights {
  public:
-  explicit CheckpointWeights(const std::string& folder)
-      : folder_(folder), manifest_(read_manifest(folder)), reader_(folder, manifest_) {}
+  explicit CheckpointWeights(const std::string& folder) : folder_(folder), reader_(folder, read_manifest(folder)) {}
 
   std::string path() const override { return folder_; }
 
   std::optional<Index> size(const std::string& name) const override {
-    const auto found = manifest_.parameters.find(name);
-    return found == manifest_.parameters.end() ? std::nullopt : std::optional(found->second.rows * found->second.cols);
+    const Manifest::Entry* entry = reader_.find(name);
+    return entry == nullptr ? std::nullopt : std::optional(entry->rows * entry->cols);
   }
 
   // Reading finds a parameter that is missing or has another shape.
@@ -101,19 +100,20 @@ class CheckpointWeights final : public StoredWeights {
     for (const auto& stage : stages) {
       for (const ParameterSpec& spec : stage) wanted.insert(spec.name);
     }
-    for (const auto& [name, entry] : manifest_.parameters) {
-      if (!wanted.contains(name) && !is_unused(name)) refuse_extra(path(), name);
+    for (const ShardReader* reader = &reader_; reader != nullptr; reader = reader->frozen()) {
+      for (const auto& [name, entry] : reader->manifest().parameters) {
+        if (!wanted.contains(name) && !is_unused(name)) refuse_extra(path(), name);
+      }
     }
   }
 
   std::vector<float> read(const ParameterSpec& spec, Range rows, Range cols) override {
-    const bool has_ema = size(spec.name) && std::ranges::count(manifest_.parameters.at(spec.name).slots, "average") > 0;
+    const bool has_ema = size(spec.name) && std::ranges::count(reader_.find(spec.name)->slots, "average") > 0;
     return reader_.read(spec, rows, cols, has_ema ? "average" : "weight");
   }
 
  private:
   std::string folder_;
-  Manifest manifest_;
   ShardReader reader_;
 };
 

@@ -9,14 +9,9 @@
 namespace vit {
 
 // The weights that a model starts from: those of a Hugging Face folder, or of a checkpoint.
-class StoredWeights {
+class StoredWeights : public Interface {
  public:
   using NameFilter = std::function<bool(const std::string&)>;
-
-  StoredWeights() = default;
-  StoredWeights(const StoredWeights&) = delete;
-  StoredWeights& operator=(const StoredWeights&) = delete;
-  virtual ~StoredWeights() = default;
 
   virtual std::string path() const = 0;
 

@@ -1,14 +1,12 @@
 #include "lib/checkpoint/write_plan.hpp"
 
-#include "lib/checkpoint/shard_reader.hpp"
-
 namespace vit {
 
 Manifest make_write_plan(const StageParameters& stages, const Mesh& mesh, const SlotNames& slots_of) {
   Manifest plan{.slots = slots_of({}), .parts = std::vector<Manifest::Part>(mesh.ranks())};
   for (int stage = 0; stage < std::ssize(stages); ++stage) {
     for (const ParameterSpec& spec : stages[stage]) {
-      if (spec.is_copy) continue;
+      if (spec.is_copy || slots_of(spec.training).empty()) continue;
       Manifest::Entry& entry =
           plan.parameters[spec.name] = {spec.rows.size(), spec.cols.size(), {}, slots_of(spec.training)};
       for (const int holder : Place(mesh, mesh.first_rank_of_stage(stage)).members(spec.split())) {
@@ -25,34 +23,27 @@ Manifest make_write_plan(const StageParameters& stages, const Mesh& mesh, const 
   return plan;
 }
 
-std::vector<Tensor> tensors_to_write(const Manifest& plan, int rank, const Parameters& parameters,
-                                     std::span<const Slot> slots) {
+std::vector<std::size_t> parameters_to_write(const Manifest& plan, int rank, const Parameters& parameters) {
   std::map<Index, std::size_t> by_offset;
   for (std::size_t i = 0; i < parameters.all().size(); ++i) {
-    for (const Manifest::Piece& piece : plan.parameters.at(parameters.all()[i].spec.name).pieces) {
+    const auto entry = plan.parameters.find(parameters.all()[i].spec.name);
+    if (entry == plan.parameters.end()) continue;
+    for (const Manifest::Piece& piece : entry->second.pieces) {
       if (piece.part == rank) by_offset[piece.offset] = i;
     }
   }
-  std::vector<Tensor> share;
-  for (const auto& [offset, i] : by_offset) {
-    for (const Slot& slot : slots) {
-      if (slot.shards[i].given()) share.push_back(slot.shards[i].reshaped(1, slot.shards[i].size()));
-    }
-  }
-  return share;
+  std::vector<std::size_t> places(by_offset.size());
+  std::ranges::transform(by_offset, places.begin(), &decltype(by_offset)::value_type::second);
+  return places;
 }
 
-void load_shards(const std::string& checkpoint, const Manifest& manifest, Parameters& parameters,
-                 std::span<const Slot> slots, Backend& backend) {
-  ShardReader reader(checkpoint, manifest);
+void load_shards(ShardReader& reader, Parameters& parameters, std::span<const Slot> slots, Backend& backend) {
   for (std::size_t i = 0; i < parameters.all().size(); ++i) {
     const Parameter& parameter = parameters.all()[i];
-    const auto read = [&](const Slot& slot) {
-      return reader.read(parameter.spec, parameter.rows, parameter.cols, slot.name);
-    };
-    parameters.set(parameter, read(slots.front()));  // the weights have rounded copies too
-    for (const Slot& slot : slots.subspan(1)) {
-      if (slot.shards[i].given()) backend.run(Upload{read(slot).data(), slot.shards[i]});
+    for (const Slot& slot : slots) {
+      if (!slot.shards[i].given()) continue;
+      const std::vector<float> values = reader.read(parameter.spec, parameter.rows, parameter.cols, slot.name);
+      &slot == slots.data() ? parameters.set(parameter, values) : backend.run(Upload{values.data(), slot.shards[i]});
     }
   }
 }

@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "lib/checkpoint/manifest.hpp"
+#include "lib/checkpoint/shard_reader.hpp"
 #include "lib/parallel/parameters.hpp"
 
 namespace vit {
@@ -17,12 +18,10 @@ using SlotNames = std::function<std::vector<std::string>(const Training&)>;
 // it.
 Manifest make_write_plan(const StageParameters& stages, const Mesh& mesh, const SlotNames& slots_of);
 
-// What a rank writes, as rows that follow one another in its part.
-std::vector<Tensor> tensors_to_write(const Manifest& plan, int rank, const Parameters& parameters,
-                                     std::span<const Slot> slots);
+// The parameters that a rank writes, by their places in `parameters.all()`, in the order of its part.
+std::vector<std::size_t> parameters_to_write(const Manifest& plan, int rank, const Parameters& parameters);
 
 // Fills this rank's shards of every slot. Throws InputError if what it needs is missing or damaged.
-void load_shards(const std::string& checkpoint, const Manifest& manifest, Parameters& parameters,
-                 std::span<const Slot> slots, Backend& backend);
+void load_shards(ShardReader& reader, Parameters& parameters, std::span<const Slot> slots, Backend& backend);
 
 }  // namespace vit

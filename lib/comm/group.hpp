@@ -4,6 +4,7 @@
 #include <memory>
 #include <span>
 
+#include "kernels/interface.hpp"
 #include "kernels/tensor.hpp"
 #include "lib/comm/collective_log.hpp"
 
@@ -41,13 +42,8 @@ struct Message {
 };
 
 // Carries a group's traffic over one library. Each start returns a ticket, which is waited on once.
-class Transport {
+class Transport : public Interface {
  public:
-  Transport() = default;
-  Transport(const Transport&) = delete;
-  Transport& operator=(const Transport&) = delete;
-  virtual ~Transport() = default;
-
   virtual int start(const Collective& collective) = 0;
   virtual int start(std::span<const Message> messages) = 0;
   virtual void wait(int ticket) = 0;

@@ -21,6 +21,7 @@ ncclDataType_t type_of(const Tensor& tensor) {
     case DType::f16: return ncclFloat16;
     case DType::f32: return ncclFloat32;
     case DType::f64: return ncclFloat64;
+    case DType::i32: return ncclInt32;
   }
   return ncclUint8;
 }

@@ -87,7 +87,7 @@ World World::first(int count) const {
                           : std::make_unique<Communicator>(join_ranks(communicator_->comm, first_ranks(count))));
 }
 
-void World::together(const std::function<void()>& work) const {
+void World::run_or_fail_on_all_ranks(const std::function<void()>& work) const {
   std::string message;
   int is_input = 0;
   int culprit = rank_;
@@ -140,7 +140,7 @@ void World::broadcast(std::string& text) const {
 
 std::vector<std::vector<Index>> World::gather_on_host(const std::vector<Index>& values) const {
   if (size_ == 1) return {values};
-  together([] {});  // the watchdog sees who is late here, and cannot look into what follows
+  run_or_fail_on_all_ranks([] {});  // the watchdog sees who is late here, and cannot look into what follows
   MPI_Comm host = MPI_COMM_NULL;
   MPI_Comm_split_type(communicator_->comm, MPI_COMM_TYPE_SHARED, rank_, MPI_INFO_NULL, &host);
   int ranks = 0;

@@ -33,7 +33,7 @@ class World {
 
   // Runs `work`, which must not communicate. If it throws on any rank, all throw the first such rank's error: an
   // InputError if it was one, and a RunError otherwise.
-  void together(const std::function<void()>& work) const;
+  void run_or_fail_on_all_ranks(const std::function<void()>& work) const;
 
   // Runs `work`, which may communicate. InputError and RunError pass. Any other error is this rank's alone, and ends
   // the job here, while the memory of traffic under way still exists.

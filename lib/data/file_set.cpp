@@ -62,7 +62,7 @@ Checksum FileSet::read_content(const World& world, Index threads, const Visit& v
   }
   std::vector<Index> words(blocks.size(), kLowest);
   const Range own = Range{0, std::ssize(blocks)}.share(world.size(), world.rank());
-  world.together([&] {
+  world.run_or_fail_on_all_ranks([&] {
     on_threads(own.size(), threads, [&](Index i) {
       const auto [file, offset] = blocks[own.begin + i];
       const Extent whole = Extent::open(paths_[file]);

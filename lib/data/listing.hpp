@@ -19,7 +19,7 @@ struct StoredModel {
 };
 
 struct DataRequest {
-  Use use = Use::training;
+  Phase phase = Phase::training;
   StoredModel model;    // which the data must fit. For a resumed run it is a checkpoint, which only rank 0 may read
   bool is_own = false;  // the model's run has trained on this data, so it is split as that run split it
   std::vector<std::string> skipped;  // if so, the broken files that the run has left out

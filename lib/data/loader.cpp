@@ -7,9 +7,9 @@
 
 namespace vit {
 
-Loader::Loader(std::unique_ptr<BatchSource> source, Use use, Needs needs, Together together)
+Loader::Loader(std::unique_ptr<BatchSource> source, Phase phase, Needs needs, Together together)
     : source_(std::move(source)),
-      use_(use),
+      phase_(phase),
       needs_(std::move(needs)),
       together_(source_->may_find_damage() ? std::move(together) : nullptr) {}
 
@@ -25,7 +25,7 @@ const Batch& Loader::get(Index number) {
     throw std::runtime_error(error.what());  // other ranks do not know of this
   }
   std::swap(current_, ahead_);
-  ahead_number_ = use_ == Use::training || number + 1 < batches_per_epoch() ? number + 1 : -1;
+  ahead_number_ = phase_ == Phase::training || number + 1 < batches_per_epoch() ? number + 1 : -1;
   if (ahead_number_ > 0) reading_ = std::async(std::launch::async, [this] { read_ahead(ahead_number_); });
   return current_;
 }

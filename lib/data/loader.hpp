@@ -3,13 +3,14 @@
 #include <functional>
 #include <future>
 #include <memory>
+#include <optional>
 #include <vector>
 
 #include "kernels/arena.hpp"
 
 namespace vit {
 
-enum class Use : std::uint8_t { training, evaluation };  // evaluation takes every sample once, in order and as it is
+enum class Phase : std::uint8_t { training, evaluation };  // evaluation takes every sample once, in order and as it is
 
 // What one rank needs of a batch.
 struct BatchNeeds {
@@ -19,23 +20,21 @@ struct BatchNeeds {
 };
 using Needs = std::function<BatchNeeds(Index batch_size)>;
 
+// A rank's part of a batch. Its rows are the needed samples, or each one's needed tokens if those have the targets.
 struct Batch {
-  Index size = 0;                    // samples over all ranks
-  std::vector<Sample> samples;       // for each needed sample, one entry or one for each needed token
-  std::vector<std::uint8_t> inputs;  // the needed input bytes, back to back
-  Tensor resident;                   // given in place of `inputs`: those of the whole data set, in the backend's memory
+  Index size = 0;                     // samples over all ranks
+  std::optional<Index> target_count;  // over all ranks, unless every row has a target
+  std::vector<Target> targets;        // one for each row
+  std::vector<std::int32_t> records;  // for each row, what the task gives the model's first layer, such as its token
+  std::vector<std::uint8_t> inputs;   // the needed input bytes, back to back
+  Tensor resident;  // given in place of `inputs`: those of the whole data set, in the backend's memory
   Index number = 0;
   double seconds = 0;  // that reading it took
 };
 
 // Cuts a data set into batches. A batch depends on its number alone, never on the ones that were read before it.
-class BatchSource {
+class BatchSource : public Interface {
  public:
-  BatchSource() = default;
-  BatchSource(const BatchSource&) = delete;
-  BatchSource& operator=(const BatchSource&) = delete;
-  virtual ~BatchSource() = default;
-
   virtual Index batches_per_epoch() const = 0;
   virtual Index targets() const = 0;         // in the whole data set
   virtual bool may_find_damage() const = 0;  // whether `read` may be the first to notice that a file is broken
@@ -54,7 +53,7 @@ class Loader {
   using Together = std::function<void(const std::function<void()>&)>;
 
   // With `together`, damage in the data is an InputError on all ranks.
-  Loader(std::unique_ptr<BatchSource> source, Use use, Needs needs, Together together = {});
+  Loader(std::unique_ptr<BatchSource> source, Phase phase, Needs needs, Together together = {});
 
   Index batches_per_epoch() const { return source_->batches_per_epoch(); }
   Index targets() const { return source_->targets(); }
@@ -74,7 +73,7 @@ class Loader {
   void read_ahead(Index number);
 
   std::unique_ptr<BatchSource> source_;
-  Use use_;
+  Phase phase_;
   Needs needs_;
   Together together_;
   Batch current_;

@@ -16,14 +16,14 @@ std::shared_ptr<const File> shared_file(const World& world, Index key, const std
   std::shared_ptr<File> file;
   const auto make = [&] { fill(*(file = std::make_shared<File>(File::create_in_memory()))); };
   const bool is_first = first_with_key({key, world.rank()})[1] == world.rank();
-  world.together([&] {
+  world.run_or_fail_on_all_ranks([&] {
     if (is_first) make();
   });
 
   const auto last_written = [](const FileStamp& stamp) { return stamp.modified.time_since_epoch().count(); };
   const std::vector<Index> first =
       first_with_key({key, getpid(), file ? file->descriptor() : 0, file ? last_written(file->stamp()) : 0});
-  world.together([&] {
+  world.run_or_fail_on_all_ranks([&] {
     if (is_first) return;
     // A rank in a container of its own cannot see the first rank's files, and makes its own copy.
     const std::string path = fmt::format("/proc/{}/fd/{}", first[1], first[2]);

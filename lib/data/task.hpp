@@ -11,6 +11,7 @@ namespace vit {
 // What a batch holds for each sample. The loss is the mean over all targets.
 struct BatchShape {
   bool target_per_token = false;  // or else each sample has one target
+  Index record_size = 1;          // as in Batch
   Index input_bytes = 0;
   Index logits = 0;  // that an evaluation gives to its Scorer
 
@@ -18,14 +19,9 @@ struct BatchShape {
 };
 
 // The results of one evaluation that go beyond its loss and accuracy. Only rank 0 is given any logits.
-class Scorer {
+class Scorer : public Interface {
  public:
   using Scores = std::vector<std::pair<std::string, double>>;  // shares, by their names in metrics.jsonl
-
-  Scorer() = default;
-  Scorer(const Scorer&) = delete;
-  Scorer& operator=(const Scorer&) = delete;
-  virtual ~Scorer() = default;
 
   virtual void add(Index /*sample*/, std::span<const float> /*logits*/) {}
   virtual void add_embedding(std::span<const float> /*features*/) {}  // in order too, if the config asks for them
@@ -36,17 +32,14 @@ class Scorer {
 };
 
 // A task's training set and the set that it scores, once they are open.
-class Data {
+class Data : public Interface {
  public:
   explicit Data(Listing listing) : listing_(std::move(listing)) {}
-  Data(const Data&) = delete;
-  Data& operator=(const Data&) = delete;
-  virtual ~Data() = default;
 
   const Listing& listing() const { return listing_; }
 
   // The config has the listing's sizes. A source throws DataChanged rather than read a file that has changed.
-  virtual std::unique_ptr<BatchSource> batches(const Config& config, Use use, Index threads) const = 0;
+  virtual std::unique_ptr<BatchSource> batches(const Config& config, Phase phase, Index threads) const = 0;
   virtual std::unique_ptr<Scorer> scorer(const Config& /*config*/) const { return std::make_unique<Scorer>(); }
 
   // Looks for plain damage in this rank's share of the files. It returns a message for each file that could be skipped,
@@ -60,20 +53,17 @@ class Data {
   Listing listing_;
 };
 
-class Task {
+class Task : public Interface {
  public:
   // For messages and metrics.
   struct Words {
     const char* sample;      // such as "image"
     const char* targets;     // such as "images": the field of a step's line in metrics.jsonl
     const char* input_keys;  // that scale the inputs, if any do
+    const char* how_to_skip_files = "";
+    const char* how_to_read_faster = "";
   };
   using Figures = std::vector<std::pair<std::string, double>>;
-
-  Task() = default;
-  Task(const Task&) = delete;
-  Task& operator=(const Task&) = delete;
-  virtual ~Task() = default;
 
   virtual Words words() const = 0;
   virtual BatchShape batch_shape(const Config& config) const = 0;

@@ -30,10 +30,8 @@ class DataWait {
     const Index steps = std::exchange(steps_, 0);
     said_ = 10 * slowest[0] > 9 * slowest[1];
     if (!said_) return std::nullopt;
-    return fmt::format(
-        "slow     steps wait for data: reading a batch takes {} ms of a step's {} ms. More data.threads help, and for "
-        "large photos so does data.jpeg_draft",
-        slowest[0] / steps / 1000, slowest[1] / steps / 1000);
+    return fmt::format("slow     steps wait for data: reading a batch takes {} ms of a step's {} ms",
+                       slowest[0] / steps / 1000, slowest[1] / steps / 1000);
   }
 
  private:

@@ -6,12 +6,12 @@
 #include <cstdlib>
 
 #include "kernels/cpu/backend.hpp"
-#include "kernels/cuda/backend.hpp"
 #include "lib/base/checksum.hpp"
 #include "lib/base/error.hpp"
 #include "lib/base/units.hpp"
 #include "lib/comm/nccl_transport.hpp"
 #include "lib/comm/staged_transport.hpp"
+#include "lib/comm/values.hpp"
 #include "lib/comm/watchdog.hpp"
 
 namespace vit {
@@ -24,7 +24,7 @@ Gpu find_gpu(const World& world) {
   const auto host = world.gather_on_host({world.rank()});
   const auto place = std::find(host.begin(), host.end(), std::vector<Index>{world.rank()}) - host.begin();
   Gpu gpu;
-  world.together([&] { gpu = select_gpu(static_cast<int>(place)); });
+  world.run_or_fail_on_all_ranks([&] { gpu = select_gpu(static_cast<int>(place)); });
   return gpu;
 }
 
@@ -48,7 +48,7 @@ GpuLoad load_of(const World& world, const Gpu& gpu, Index own_bytes) {
 // Returns how many ranks are on this one's GPU.
 int check_gpu_memory(const World& world, const Gpu& gpu, const Footprint& footprint, Index other_bytes) {
   const GpuLoad load = load_of(world, gpu, footprint.memory() + other_bytes);
-  world.together([&] {
+  world.run_or_fail_on_all_ranks([&] {
     if (load.needed <= load.free) return;
     throw InputError(fmt::format(
         "the job needs {} on GPU {} ({}) for {}, and {} is free. This rank has {} of parameters, gradients and "
@@ -77,14 +77,9 @@ DeviceSetup on_gpu(const Job& job, const World& world, const Connect& over_mpi, 
   const bool staged = worst[0] > 1 || worst[1] != 0;
 
   const bool needs_cudnn = operand_type(config.precision) != DType::f32 || job.model->has_convolutions(config);
-  const auto all_gather = [&world](const std::string& own) {
-    std::string all;
-    for (const std::string& text : world.gather(own)) all += text;
-    world.broadcast(all);
-    return all;
-  };
+  const auto all_gather = [&world](const std::string& own) { return joined_on_all_ranks(world, [&] { return own; }); };
   std::unique_ptr<CudaBackend> owner;
-  world.together([&] {
+  world.run_or_fail_on_all_ranks([&] {
     owner = make_cuda_backend({.tf32 = config.precision == Precision::tf32,
                                .graphs = config.cuda.graphs && !staged && !config.profile,
                                .cudnn = config.cuda.cudnn && needs_cudnn,

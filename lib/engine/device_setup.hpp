@@ -4,6 +4,7 @@
 #include <string>
 
 #include "kernels/backend.hpp"
+#include "kernels/cuda/backend.hpp"
 #include "lib/comm/world.hpp"
 #include "lib/engine/worker.hpp"
 

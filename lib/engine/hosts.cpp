@@ -65,7 +65,7 @@ void check_host_memory(const World& world, Index bytes) {
     on_host += rank[0];
     if (cgroup && rank[1] == cgroup->group) in_cgroup += rank[0];
   }
-  world.together([&] { require_memory(bytes, in_cgroup, on_host); });
+  world.run_or_fail_on_all_ranks([&] { require_memory(bytes, in_cgroup, on_host); });
 }
 
 const char* agree_on_stop(const World& world) {

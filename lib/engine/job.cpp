@@ -21,30 +21,36 @@ SlicePlan slice_plan(const Job& job, const Placement& placement) {
           job.model->stream(job.config).tokens, placement};
 }
 
-// Says how each layer trains. Frozen layers come first, so that backward can stop at them.
-void set_training(std::vector<LayerSpec>& layers, const Config& config, Use use) {
-  const Index blocks = config.model.num_hidden_layers;
+// The embeddings have depth 0, block i has depth i + 1, and the last norm and the head come after those.
+Training training_of(const ParameterSpec& spec, const Config& config, Index depth) {
   const OptimizerConfig& optimizer = config.optimizer;
-  const Index muon_from = optimizer.muon_convolutions ? 0 : 1;
-  // The embeddings have depth 0, block i has depth i + 1, and the last norm comes after those.
-  const auto at_depth = [&](Index depth) {
-    if (use == Use::evaluation || depth <= config.model.freeze_layers.value_or(-1)) return Training{.frozen = true};
-    return Training{.lr_factor = std::pow(optimizer.layer_decay.value_or(1), blocks + 1 - depth),
-                    .muon = optimizer.name == OptimizerKind::muon && depth >= muon_from && depth <= blocks};
-  };
-  for (LayerSpec& layer : layers) layer.head = layer.training = at_depth(layer.block.value_or(-1) + 1);
-  LayerSpec& last = layers.back();
-  last.training = at_depth(blocks + 1);
-  if (use == Use::training && config.model.tie_word_embeddings != true)
-    last.head = {.lr_factor = optimizer.head_lr ? *optimizer.head_lr / optimizer.lr : 1};
+  const Index blocks = config.model.num_hidden_layers;
+  if (spec.in_head && !spec.tied) return {.lr_factor = optimizer.head_lr ? *optimizer.head_lr / optimizer.lr : 1};
+  if (spec.tied) depth = 0;
+  if (depth <= config.model.freeze_layers.value_or(-1)) return {.frozen = true};
+  const bool suits_muon = spec.kind == ParameterSpec::Kind::matrix && (spec.block || optimizer.muon_convolutions);
+  return {.lr_factor = std::pow(optimizer.layer_decay.value_or(1), blocks + 1 - depth),
+          .muon = optimizer.name == OptimizerKind::muon && suits_muon};
+}
+
+// Backward stops at the first layer of which nothing trains, with all before it.
+void set_training(std::vector<LayerSpec>& layers, const Config& config, Phase phase) {
+  const Index frozen = phase == Phase::training ? config.model.freeze_layers.value_or(-1) : kAllLayers;
+  for (Index depth = 0; LayerSpec & layer : layers) {
+    layer.training = [&config, phase, depth](const ParameterSpec& spec) {
+      return phase == Phase::training ? training_of(spec, config, depth) : Training{.frozen = true};
+    };
+    layer.is_frozen = depth <= frozen && (phase != Phase::training || &layer != &layers.back());
+    layer.follows_frozen = depth++ <= frozen + 1;
+  }
 }
 
 }  // namespace
 
-Job::Job(const Model& family, Config settings, std::optional<int> ranks, Use purpose)
+Job::Job(const Model& family, Config settings, std::optional<int> ranks, Phase purpose)
     : model(&family),
       config(std::move(settings)),
-      use(purpose),
+      phase(purpose),
       mesh(make_mesh(config, ranks)),
       pipeline(pipeline_shape(config, mesh)),
       slices(slice_plan(*this, {.on_gpus = config.device == Device::cuda})),
@@ -61,7 +67,7 @@ Job Job::placed(const Placement& placement) const {
 
 std::vector<std::vector<LayerSpec>> Job::chunks_of(int stage) const {
   std::vector<LayerSpec> layers = model->layers(config);
-  set_training(layers, config, use);
+  set_training(layers, config, phase);
   const std::vector<Range> cuts = cut_into_chunks(layers, Index{pipeline.stages} * pipeline.chunks);
   std::vector<std::vector<LayerSpec>> chunks;
   for (std::size_t i = stage; i < cuts.size(); i += pipeline.stages)

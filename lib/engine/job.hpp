@@ -11,7 +11,7 @@ namespace vit {
 
 // What all ranks agree to do, worked out with no MPI and no device.
 struct Job {
-  Job(const Model& family, Config settings, std::optional<int> ranks, Use purpose = Use::training);
+  Job(const Model& family, Config settings, std::optional<int> ranks, Phase purpose = Phase::training);
 
   // The same job, once it is known where it runs.
   Job placed(const Placement& placement) const;
@@ -26,7 +26,7 @@ struct Job {
 
   const Model* model;
   Config config;
-  Use use;  // a job that only evaluates has no gradients and no optimizer, and keeps no activations
+  Phase phase;  // a job that only evaluates has no gradients and no optimizer, and keeps no activations
   Mesh mesh;
   PipelineShape pipeline;
   SlicePlan slices;

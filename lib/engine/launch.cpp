@@ -4,7 +4,6 @@
 
 #include <bit>
 #include <cmath>
-#include <sstream>
 #include <utility>
 
 #include "kernels/cpu/instruction_sets.hpp"
@@ -12,6 +11,7 @@
 #include "lib/base/error.hpp"
 #include "lib/base/text.hpp"
 #include "lib/base/units.hpp"
+#include "lib/comm/values.hpp"
 #include "lib/engine/summary.hpp"
 #include "lib/nn/initialise.hpp"
 #include "lib/platform/terminal.hpp"
@@ -27,7 +27,7 @@ Console::Style console_style(const World& world) {
 void require_same(const World& world, Checksum own, const std::string& what) {
   Index first = world.rank() == 0 ? static_cast<Index>(own) : std::numeric_limits<Index>::min();
   world.max({&first, 1});
-  world.together([&] {
+  world.run_or_fail_on_all_ranks([&] {
     if (own != std::bit_cast<Checksum>(first))
       throw InputError(fmt::format("this rank and rank 0 have read different {}; every rank reads its own copy", what));
   });
@@ -39,7 +39,7 @@ void require_same_arithmetic(const World& world, const Mesh& mesh, const std::st
   std::vector<Index> kinds(world.size());
   kinds[world.rank()] = static_cast<Index>(checksum(own) >> 1U);
   world.max(kinds);
-  world.together([&] {
+  world.run_or_fail_on_all_ranks([&] {
     for (const int rank : Place(mesh, world.rank()).members(stage_axes() - data_axes())) {
       if (kinds[rank] == kinds[world.rank()]) continue;
       throw InputError(
@@ -59,18 +59,6 @@ void require_same_config(const World& world, Config config) {
   require_same(world, checksum(config.to_yaml() + (config.profile ? "--profile" : "")), "configs");
 }
 
-// On rank 0, in the order of the ranks.
-std::vector<std::string> gather_messages(const World& world, const std::vector<std::string>& own) {
-  std::string lines;
-  for (const std::string& message : own) lines += escape_line(message) + '\n';
-  std::vector<std::string> all;
-  for (const std::string& text : world.gather(lines)) {
-    std::istringstream stream(text);
-    for (std::string line; std::getline(stream, line);) all.push_back(line);
-  }
-  return all;
-}
-
 }  // namespace
 
 Launch::Launch(const Job& job, const World& world, const Connect& connect, Index other_bytes, LaunchOptions options)
@@ -78,7 +66,7 @@ Launch::Launch(const Job& job, const World& world, const Connect& connect, Index
   const Config& config = job.config;
   Footprint footprint;
   Checksum data_checksum = 0;
-  world.together([&] {
+  world.run_or_fail_on_all_ranks([&] {
     footprint = dry_run(job_, world.rank());  // for the check of a GPU's memory
     if (job.data) data_checksum = listing().checksum + (listing().files ? listing().files->sample() : 0);
   });
@@ -100,39 +88,39 @@ Launch::Launch(const Job& job, const World& world, const Connect& connect, Index
   }
   worker_ =
       std::make_unique<Worker>(job_, world.rank(), timed_ ? *timed_ : backend(), device_.connect, footprint.arenas);
-  if (!config.profile) worker_->prefetch_on(device_.gpu);
 
   if (!options.first_weights) return;
   Context& context = worker_->context();
-  world.together([&] {
-    if (job.source.folder.empty()) return initialise(context.parameters, config.seed);
-    origin_ = job.model->load_weights(config, job.source, job.data ? listing() : Listing{}, job.use, job.parameters(),
-                                      context.parameters);
-    origin_.insert(origin_.begin(), "from " + job.source.folder);
+  world.run_or_fail_on_all_ranks([&] {
+    first_weights_.read = [&config](const Parameter& parameter) { return initial_values(parameter, config.seed); };
+    if (!job.source.folder.empty()) {
+      first_weights_ = job.model->open_first_weights(config, job.source, job.data ? listing() : Listing{}, job.phase,
+                                                     job.parameters());
+      first_weights_.changes.insert(first_weights_.changes.begin(), "from " + job.source.folder);
+    }
+    for (const Parameter& one : context.parameters.all()) context.parameters.set(one, first_weights_.read(one));
   });
   context.parameters.refresh_compute_weights();
 }
 
-Loader Launch::loader(Use use) {
-  return worker_->loader(data().batches(job_.config, use, data_threads()), use,
-                         [this](const std::function<void()>& work) { world_.together(work); });
+Loader Launch::loader(Phase phase) {
+  return worker_->loader(data().batches(job_.config, phase, data_threads()), phase,
+                         [this](const std::function<void()>& work) { world_.run_or_fail_on_all_ranks(work); });
 }
 
 void Launch::check_data() {
-  std::vector<std::string> own;
-  world_.together([&] { own = data().check(world_, data_threads()); });
-  const std::vector<std::string> faults = gather_messages(world_, own);
-  std::string problem = faults.size() == 1 ? faults[0] : "";
-  if (faults.size() > 1) {
-    for (const std::string& fault : faults) console_.warn(fault);
-    problem = fmt::format("the {} files above are broken", format_count(std::ssize(faults)));
-  }
-  world_.broadcast(problem);
-  if (!problem.empty()) throw InputError(problem + ". With --set data.skip_broken_images=true, such files are skipped");
+  const std::vector<std::string> faults =
+      joined_on_all_ranks(world_, [&] { return data().check(world_, data_threads()); });
+  if (faults.empty()) return;
+  for (std::size_t i = 0; faults.size() > 1 && i < faults.size(); ++i) console_.warn(faults[i]);
+  throw InputError((faults.size() == 1
+                        ? faults[0]
+                        : fmt::format("the {} files above are broken", format_count(std::ssize(faults)))) +
+                   job_.task().words().how_to_skip_files);
 }
 
 void Launch::warn_of_replaced_files() {
-  for (const std::string& message : gather_messages(world_, data().replaced_files())) {
+  for (const std::string& message : joined_on_rank_0(world_, [&] { return data().replaced_files(); })) {
     if (replaced_.insert(message).second) console_.warn(message);
   }
 }
@@ -159,7 +147,7 @@ void Launch::warn() {
 
 void Launch::introduce_inputs() {
   console_.say("device   " + device_.description);
-  for (const std::string& line : origin_) console_.say("weights  " + line);
+  for (const std::string& line : first_weights_.changes) console_.say("weights  " + line);
   const DataConfig& source = job_.config.data;
   console_.say(fmt::format("data     {}: {}", source.source == DataSource::files ? source.path : "generated",
                            listing().summary));
@@ -189,7 +177,7 @@ void require_finite(const Totals& totals, const std::string& loss_name, Index st
   }
   if (config.precision == Precision::fp16 && config.parallel.tp_size > 1 && !config.parallel.reduce_activations_in_fp32)
     advice += ". Sums between ranks can overflow in fp16 too, which parallel.reduce_activations_in_fp32 prevents";
-  throw RunError(fmt::format("the {} is not finite at step {}, so the run stops without a model. {}",
+  throw Diverged(fmt::format("the {} is not finite at step {}, so the run stops without a model. {}",
                              std::isfinite(totals.loss) ? "gradient norm" : loss_name, step, advice));
 }
 

@@ -3,6 +3,7 @@
 #include <memory>
 #include <set>
 
+#include "lib/base/error.hpp"
 #include "lib/comm/world.hpp"
 #include "lib/engine/console.hpp"
 #include "lib/engine/device_setup.hpp"
@@ -13,7 +14,7 @@ namespace vit {
 
 // What training asks of a launch beyond other commands.
 struct LaunchOptions {
-  bool first_weights = true;  // false if the caller is going to load them
+  bool first_weights = true;  // false if the caller is going to load others
   Index host_bytes = 0;       // what the caller will need in host memory, whatever the device
 };
 
@@ -32,12 +33,13 @@ class Launch {
   Backend& backend() const { return *device_.backend; }
   const std::string& device() const { return device_.description; }
   const Hosts& hosts() const { return hosts_; }
+  const ReadShard& first_weights() const { return first_weights_.read; }
   Worker& worker() { return *worker_; }
   Console& console() { return console_; }
   Recorder* recorder() { return timed_ ? &recorder_ : nullptr; }  // with --profile
 
   // Of the training set or the scored one. All ranks must ask it for the same batches.
-  Loader loader(Use use);
+  Loader loader(Phase phase);
 
   // Throws InputError on all ranks if data files are plainly broken, and names them all. Each rank looks at its share
   // of them.
@@ -62,10 +64,15 @@ class Launch {
   Recorder recorder_;
   std::unique_ptr<Backend> timed_;
   std::unique_ptr<Worker> worker_;
-  std::vector<std::string> origin_;  // of pretrained weights, and how they were adapted
+  FirstWeights first_weights_;
 };
 
-// Totals are the same on all ranks, so all of them throw RunError if the run has diverged.
+class Diverged : public RunError {
+ public:
+  using RunError::RunError;
+};
+
+// Totals are the same on all ranks, so all of them throw Diverged.
 void require_finite(const Totals& totals, const std::string& loss_name, Index step, const Job& job);
 
 }  // namespace vit

@@ -11,14 +11,14 @@ namespace vit {
 // A run's start leaves out what seldom matters, and `describe` does not.
 enum class Detail : std::uint8_t { brief, full };
 
-// A family of models, such as the ViT. It has no state: a config gives the sizes. lib/models has the families.
-class Model {
- public:
-  Model() = default;
-  Model(const Model&) = delete;
-  Model& operator=(const Model&) = delete;
-  virtual ~Model() = default;
+struct FirstWeights {
+  ReadShard read;
+  std::vector<std::string> changes;  // that the stored ones needed, in words for the log
+};
 
+// A family of models, such as the ViT. It has no state: a config gives the sizes. lib/models has the families.
+class Model : public Interface {
+ public:
   virtual std::string type() const = 0;  // its name in `model.type`
   virtual const Task& task() const = 0;
 
@@ -50,12 +50,11 @@ class Model {
   virtual bool reads(const std::string& model_type) const { return model_type == type(); }
 
   // Sets the keys that are still open from the folder, whose config.json is `json`.
-  virtual void follow_folder(Config& config, const std::string& folder, const nlohmann::json& json) const = 0;
+  virtual void read_config_of_folder(Config& config, const std::string& folder, const nlohmann::json& json) const = 0;
 
-  // Reads this rank's shards, and returns what had to change, in words for the log.
-  virtual std::vector<std::string> load_weights(const Config& config, const StoredModel& from, const Listing& listing,
-                                                Use use, const StageParameters& stages,
-                                                Parameters& parameters) const = 0;
+  // Throws InputError if they do not fit the model. The result refers to the config.
+  virtual FirstWeights open_first_weights(const Config& config, const StoredModel& from, const Listing& listing,
+                                          Phase phase, const StageParameters& stages) const = 0;
 
   // All but the weights. Rank 0 calls this once, and the run's record keeps them. Without data, the listing has only
   // the classes of `from`.

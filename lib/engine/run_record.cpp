@@ -83,7 +83,7 @@ RunRecord make_record(const Job& job, const std::optional<RunRecord>& earlier, c
   if (!earlier) {
     if (job.source.folder.empty()) return record;
     std::vector<std::string> paths;
-    world.together([&] { paths = weight_files(job.source.folder); });
+    world.run_or_fail_on_all_ranks([&] { paths = weight_files(job.source.folder); });
     record.init_from = FileSet(paths, world).fingerprint(world, threads);
     return record;
   }

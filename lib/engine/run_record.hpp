@@ -34,7 +34,10 @@ RunRecord make_record(const Job& job, const std::optional<RunRecord>& earlier, c
 inline constexpr const char* kHowToStartAnew =
     "Start a new run with --set output.dir=FOLDER, or replace this one with --overwrite";
 
-// The same, for a run that cannot continue although its weights are sound.
+// What follows the message of a read that has failed.
+inline constexpr const char* kTryAgain = ". The checkpoint may be sound, so nothing has been changed; try again";
+
+// The advice for a run that cannot continue although its weights are sound.
 std::string how_to_keep_weights(const Config& config);
 
 }  // namespace vit

@@ -5,7 +5,7 @@
 
 namespace vit {
 
-enum class Outcome : std::uint8_t { done, stopped };
+enum class Outcome : std::uint8_t { done, stopped, stopped_with_new_steps };
 
 // Trains, evaluates and writes the model, continuing the `earlier` run in `output.dir`, or with `overwrite`
 // replacing what is there. All ranks call it. InputError and RunError reach all ranks together. Any other exception is

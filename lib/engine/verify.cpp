@@ -59,14 +59,14 @@ Totals take_step(Worker& worker, const Batch& batch, Index step, double lr, Shar
 }
 
 // Rank 0's side: the whole model, and the differences so far.
-class Judge {
+class GradientComparison {
  public:
-  Judge(const Job& job, const World& world, Launch& launch)
+  GradientComparison(const Job& job, const World& world, Launch& launch)
       : job_(job),
         world_(world),
         alone_(one_rank_job(job)),
         worker_(alone_, 0, launch.backend(), {}, dry_run(alone_, 0).arenas),
-        loader_(worker_.loader(launch.data().batches(alone_.config, Use::training, 1), Use::training)),
+        loader_(worker_.loader(launch.data().batches(alone_.config, Phase::training, 1), Phase::training)),
         verdict_{.tolerance = tolerance_of(job.config.precision)} {
     for (const Parameter& parameter : parameters().all()) {
       positions_[parameter.spec.name] = verdict_.differences.size();
@@ -166,22 +166,22 @@ const Verdict::Difference& Verdict::worst() const {
 
 Verdict compare_with_one_rank(const Job& job, const World& world, Launch& launch, Index steps) {
   Worker& worker = launch.worker();
-  Loader loader = launch.loader(Use::training);
-  std::optional<Judge> judge;
-  if (world.rank() == 0) judge.emplace(job, world, launch);
+  Loader loader = launch.loader(Phase::training);
+  std::optional<GradientComparison> comparison;
+  if (world.rank() == 0) comparison.emplace(job, world, launch);
   const auto send = [&](const Shards& shards) {
     for (const auto& shard : shards) world.send(0, shard);
   };
   for (Index step = 1; step <= steps; ++step) {
     const Shards weights = download(worker, &Parameter::value);
-    judge ? judge->adopt_weights(weights) : send(weights);
+    comparison ? comparison->adopt_weights(weights) : send(weights);
     Shards grads;
     const Totals totals = take_step(worker, loader.get(step - 1), step,
                                     learning_rate(job.config, loader.batches_per_epoch(), step), grads);
     require_finite(totals, "loss", step, job);
-    judge ? judge->compare(step, totals, grads) : send(grads);
+    comparison ? comparison->compare(step, totals, grads) : send(grads);
   }
-  return judge ? judge->verdict() : Verdict{};
+  return comparison ? comparison->verdict() : Verdict{};
 }
 
 void verify(const Job& job, const World& world, const Connect& connect) {
@@ -190,7 +190,7 @@ void verify(const Job& job, const World& world, const Connect& connect) {
   launch.introduce();
   Verdict verdict;
   World::guard([&] { verdict = compare_with_one_rank(job, world, launch, kSteps); });
-  world.together([&] {
+  world.run_or_fail_on_all_ranks([&] {
     if (world.rank() != 0) return;
     Table table({"gradient", "worst relative difference from one rank"});
     for (const auto& [name, error] : verdict.differences)

@@ -3,7 +3,6 @@
 #include <cmath>
 #include <utility>
 
-#include "kernels/cuda/backend.hpp"
 #include "lib/base/error.hpp"
 #include "lib/pipeline/stage.hpp"
 
@@ -12,7 +11,8 @@ namespace {
 
 std::vector<Arena> make_replay(const Job& job, Backend& backend, Index bytes) {
   std::vector<Arena> arenas;
-  const bool replays = job.config.parallel.recompute || job.config.model.freeze_layers || job.use == Use::evaluation;
+  const bool replays =
+      job.config.parallel.recompute || job.config.model.freeze_layers || job.phase == Phase::evaluation;
   for (int i = 0; replays && i < job.slices.count(); ++i) arenas.emplace_back(backend, bytes);
   return arenas;
 }
@@ -36,7 +36,7 @@ Footprint dry_run(const Job& job, int rank) {
   try {
     Worker worker(job, rank, backend, {}, {kPlenty, kPlenty, kPlenty, kPlenty});
     const Batch batch{.size = job.config.train.batch_size};
-    if (job.use == Use::training) {
+    if (job.phase == Phase::training) {
       worker.step(batch, 1, 0);
     } else {
       worker.evaluate(batch);
@@ -63,14 +63,15 @@ Worker::Worker(const Job& job, int rank, Backend& backend, Connect connect, cons
   for (const std::vector<LayerSpec>& layers : job.chunks_of(pipeline_.index()))
     chunks_.emplace_back(context_, layers, replay_);
   context_.allocate();
-  if (job.use == Use::training) optimizer_.emplace(context_, job.config.optimizer, job.config.train);
+  if (job.phase == Phase::training) optimizer_.emplace(context_, job.config.optimizer, job.config.train);
 
   // A smaller batch, or a later microbatch, never gives a rank a larger shard.
   const BatchNeeds most = needs(job.config.train.batch_size);
   Index inputs = 0;
   for (const Range& range : most.inputs) inputs += range.size();
-  inputs_.rows_per_sample = batch_shape_.target_per_token ? most.tokens.size() : 1;
-  inputs_.samples = context_.storage.take(most.samples.size() * inputs_.rows_per_sample, sizeof(Sample), DType::u8);
+  const Index rows = batch_shape_.targets(most.tokens.size());  // of each sample
+  inputs_.targets = context_.storage.take(most.samples.size(), rows * Index{sizeof(Target)}, DType::u8);
+  inputs_.records = context_.storage.take(most.samples.size(), rows * batch_shape_.record_size, DType::i32);
   input_bytes_ = context_.storage.take(inputs, batch_shape_.input_bytes, DType::u8);
   const Range classes = context_.place.shard({0, batch_shape_.logits}, logits_layout(context_.place).features);
   const bool has_head = pipeline_.index() + 1 == pipeline_.size();
@@ -79,7 +80,7 @@ Worker::Worker(const Job& job, int rank, Backend& backend, Connect connect, cons
     inputs_.embeddings =
         context_.storage.take(most.samples.size(), has_head ? stream_.features().size() : 0, DType::f32);
 
-  const StageSchedule& stage = (job.use == Use::training ? job.training : job.evaluation)[pipeline_.index()];
+  const StageSchedule& stage = (job.phase == Phase::training ? job.training : job.evaluation)[pipeline_.index()];
   const Index stream_rows = stream_.rows(microbatch(most.samples, 0)).size();
   for (int i = 0; i < stage.tapes; ++i)
     tapes_.push_back({Arena(backend, sizes.tape), std::vector<ModelChunk::Saved>(job.slices.count())});
@@ -114,19 +115,19 @@ BatchNeeds Worker::needs(Index batch_size) const {
   return needs;
 }
 
-Loader Worker::loader(std::unique_ptr<BatchSource> source, Use use, Loader::Together together) {
+Loader Worker::loader(std::unique_ptr<BatchSource> source, Phase phase, Loader::Together together) {
   try {
     if (input_bytes_.size() > 0) source->keep_inputs_on(context_.backend, data_sets_);
   } catch (const InputError& error) {
     throw std::runtime_error(error.what());  // other ranks do not know of this
   }
-  return {std::move(source), use, [this](Index batch_size) { return needs(batch_size); }, std::move(together)};
+  return {std::move(source), phase, [this](Index batch_size) { return needs(batch_size); }, std::move(together)};
 }
 
 Totals Worker::step(const Batch& batch, Index number, double lr, const std::function<void()>& inspect,
                     const Loader* source) {
   const float scale = loss_scale_.value();
-  const Index targets = batch.size * batch_shape_.targets(stream_.all_tokens().size());
+  const Index targets = batch.target_count.value_or(batch.size * batch_shape_.targets(stream_.all_tokens().size()));
   const StepState state{static_cast<std::uint32_t>(number), static_cast<float>(lr), scale / static_cast<float>(targets),
                         scale};
   context_.run(Upload{&state, context_.state});
@@ -180,7 +181,7 @@ void Worker::evaluate(const Batch& batch) {
 }
 
 std::vector<float> Worker::download_rows(const Tensor& results) const {
-  return context_.parameters.download(results.row_range({0, inputs_.positions.size()}));
+  return context_.parameters.download(results.row_range({0, inputs_.samples.size()}));
 }
 
 Totals Worker::read_totals() {
@@ -190,25 +191,26 @@ Totals Worker::read_totals() {
 }
 
 Tensor Worker::mailbox(int number, int microbatch_number) const {
-  const Rows rows = stream_.rows(microbatch(inputs_.positions, microbatch_number));
+  const Rows rows = stream_.rows(microbatch(inputs_.samples, microbatch_number));
   return mailboxes_[number].row_range({0, rows.size()});
 }
 
 void Worker::load(const Batch& batch) {
-  if (!batch.samples.empty()) context_.constants.fill();  // a dry run has no samples, and so skips that work
-  inputs_.positions = context_.place.shard({0, batch.size}, data_axes());
+  if (!batch.targets.empty()) context_.constants.fill();  // a dry run has no samples, and so skips that work
+  inputs_.samples = context_.place.shard({0, batch.size}, data_axes());
   inputs_.bytes = batch.resident.given() ? batch.resident : input_bytes_;
-  context_.run(Upload{batch.samples.data(), inputs_.samples.row_range({0, std::ssize(batch.samples)})});
+  context_.run(Upload{batch.targets.data(), inputs_.targets.reshaped(std::ssize(batch.targets), sizeof(Target))});
+  context_.run(Upload{batch.records.data(), inputs_.records.reshaped(1, std::ssize(batch.records))});
   const Tensor bytes = input_bytes_.reshaped(1, std::ssize(batch.inputs));
   if (std::exchange(prefetched_, {}) == std::pair{batch.inputs.data(), batch.number} && bytes.size() > 0)
-    return gpu_->take_prefetched(bytes);
+    return context_.backend.take_prefetched(bytes);
   context_.run(Upload{batch.inputs.data(), bytes});
 }
 
 void Worker::prefetch(const Loader& loader) {
-  const Batch* next = gpu_ != nullptr ? loader.peek() : nullptr;
+  const Batch* next = context_.backend.prefetches() ? loader.peek() : nullptr;
   if (next == nullptr || next->inputs.empty()) return;
-  gpu_->prefetch(next->inputs.data(), std::ssize(next->inputs));
+  context_.backend.prefetch(next->inputs.data(), std::ssize(next->inputs));
   prefetched_ = {next->inputs.data(), next->number};
 }
 
@@ -243,7 +245,7 @@ void Worker::run(const StageTask& task, bool training) {
   if (task.kind == backward_weight) return stashes_[task.stash].finish();
   Tape& tape = tapes_[task.tape];
   if (task.kind == forward) tape.arena.clear();
-  const Range samples = microbatch(inputs_.positions, task.microbatch);
+  const Range samples = microbatch(inputs_.samples, task.microbatch);
   const ModelChunk& chunk = chunks_[task.chunk];
   context_.slices.run(job_.slices.count(), [&](int slice) {
     const Pass pass{inputs_, job_.slices.samples(samples, slice), training, tape.arena,

@@ -14,8 +14,6 @@
 
 namespace vit {
 
-class CudaBackend;
-
 struct ArenaSizes {
   Index scratch = 0;  // for one slice
   Index tape = 0;
@@ -51,10 +49,7 @@ class Worker {
   Footprint footprint() const;
   Optimizer& optimizer() { return optimizer_.value(); }  // of a job that trains
   LossScale& loss_scale() { return loss_scale_; }
-  Loader loader(std::unique_ptr<BatchSource> source, Use use, Loader::Together together = {});
-
-  // From now on, a loader's next batch goes to `gpu`, which is the backend, while that works on the one before.
-  void prefetch_on(CudaBackend* gpu) { gpu_ = gpu; }
+  Loader loader(std::unique_ptr<BatchSource> source, Phase phase, Loader::Together together = {});
 
   void autotune_next_step() { autotunes_ = true; }  // see Backend::autotune
 
@@ -104,7 +99,6 @@ class Worker {
   LossScale loss_scale_;
   Inputs inputs_;
   Tensor input_bytes_;
-  CudaBackend* gpu_ = nullptr;
   std::pair<const std::uint8_t*, Index> prefetched_;  // the batch's input bytes on the host, and its number
   Storage data_sets_;
   std::vector<Tape> tapes_;

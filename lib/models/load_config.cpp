@@ -13,7 +13,7 @@ Config load_config(const std::optional<std::string>& file, const std::vector<std
 Config load_config(Config given) {
   if (given.model.init_from) {
     given.model.init_from = require_model(*given.model.init_from);
-    follow_model_folder(given, *given.model.init_from);
+    read_config_of_model(given, *given.model.init_from);
   }
   complete_config(given);
   return given;

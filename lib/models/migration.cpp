@@ -19,7 +19,6 @@ namespace {
 namespace fs = std::filesystem;
 using Words = std::vector<std::uint64_t>;
 
-
 // Such a run does not say which keys were given, so all count but those that it may have found out.
 bool may_be_derived(const std::string& key, const Config& config) {
   if (key == "model.init_from" || key == "model.freeze_layers") return false;
@@ -97,7 +96,7 @@ std::optional<RunRecord> migrate_record(const std::string& folder) {
 }
 
 void require_data_of_older_run(const StoredRun& run, const Job& job, const World& world) {
-  world.together([&] {
+  world.run_or_fail_on_all_ranks([&] {
     if (world.rank() != 0 || run.record.listing || !is_checkpoint(run.folder)) return;
     const Words words = &job.task() == &image_classification() ? sampled_words(image_splits(*job.data))
                                                                : sampled_words(token_splits(*job.data));

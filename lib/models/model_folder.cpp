@@ -89,7 +89,7 @@ bool names_the_place(const std::string& given, const std::string& stored) {
   return whole(given) == model || (whole(given) == run && (was_checkpoint || model.filename() == kModelFolder));
 }
 
-void follow_model_folder(Config& config, const std::string& folder) {
+void read_config_of_model(Config& config, const std::string& folder) {
   const std::string path = fs::path(folder) / kModelFile;
   if (!has(path) && is_checkpoint(folder)) return fill_in(config, model_settings(read_record(folder).config));
   const nlohmann::json json = read_hub_json(path);
@@ -106,7 +106,7 @@ void follow_model_folder(Config& config, const std::string& folder) {
   fill_in(config, {{"model.type", path, Setting::Form::scalar, {(*model)->type()}}});
   if (config.model.type != (*model)->type())
     throw InputError(fmt::format("{}, but the model in {} is a {}", config.quote("model.type"), folder, type));
-  (*model)->follow_folder(config, folder, json);
+  (*model)->read_config_of_folder(config, folder, json);
 }
 
 std::vector<std::string> label_names_in(const nlohmann::json& json) {

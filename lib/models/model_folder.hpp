@@ -21,7 +21,7 @@ std::optional<std::string> run_of(const std::string& model);
 bool names_the_place(const std::string& given, const std::string& stored);
 
 // Sets the keys that are still open, `model.type` first.
-void follow_model_folder(Config& config, const std::string& folder);
+void read_config_of_model(Config& config, const std::string& folder);
 
 // Those of a config.json. It is empty when the classes have no names, for which transformers writes LABEL_n.
 std::vector<std::string> label_names_in(const nlohmann::json& json);

@@ -5,21 +5,15 @@
 #include <algorithm>
 
 #include "lib/config/keys.hpp"
+#include "lib/models/language/causal_lm.hpp"
+#include "lib/models/vision/image_classifier.hpp"
 
 namespace vit {
-
-#define FAMILY(name) const Model& name##_model();
-#include "lib/models/families.def"
-#undef FAMILY
 
 namespace {
 
 std::vector<const Model*> register_models() {
-  const std::vector<const Model*> models{
-#define FAMILY(name) &name##_model(),
-#include "lib/models/families.def"
-#undef FAMILY
-  };
+  const std::vector<const Model*> models{&vit_model(), &dinov2_model(), &gpt2_model(), &llama_model()};
   std::vector<std::string> types;
   types.reserve(models.size());
   for (const Model* model : models) types.push_back(model->type());

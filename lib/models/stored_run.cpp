@@ -5,9 +5,9 @@
 #include <filesystem>
 
 #include "lib/checkpoint/directory.hpp"
+#include "lib/comm/values.hpp"
 #include "lib/config/keys.hpp"
 #include "lib/config/run_files.hpp"
-#include "lib/engine/resume.hpp"
 #include "lib/models/load_config.hpp"
 #include "lib/models/migration.hpp"
 #include "lib/models/model_folder.hpp"
@@ -16,7 +16,6 @@ namespace vit {
 namespace {
 
 namespace fs = std::filesystem;
-
 
 // These change no result, or none that the listing's checksum would not show.
 bool may_change(const std::string& key) {
@@ -117,26 +116,25 @@ std::vector<Setting> settings_of(const Config& config, const std::function<bool(
 
 std::optional<StoredRun> find_run(const Config& given, const World& world) {
   std::optional<StoredRun> run;
-  world.together([&] {
+  const auto texts = made_on_rank_0(world, [&]() -> std::array<std::string, 3> {
     try {
-      if (world.rank() == 0) run = newest_whole(given.output.dir);
+      run = newest_whole(given.output.dir);
     } catch (const fs::filesystem_error&) {
-      run.reset();  // the run's folder says why it cannot be used
+      return {};  // the run's folder says why it cannot be used
     }
+    if (!run) return {};
+    return {run->folder, run->record.config.to_yaml(), run->record.to_json()};
   });
-  std::array<std::string, 3> texts;
-  if (run) texts = {run->folder, run->record.config.to_yaml(), run->record.to_json()};
-  for (std::string& text : texts) world.broadcast(text);
   if (run || texts[0].empty()) return run;
   return StoredRun{texts[0], RunRecord::from_json(with_settings({}, read_settings(texts[1], "")), texts[2], "")};
 }
 
 Config continue_config(Config given, const RunRecord& run, bool changes_lr, const World& world) {
   const Config& stored = run.config;
-  world.together([&] {
+  world.run_or_fail_on_all_ranks([&] {
     if (world.rank() == 0) require_same_start(given, run);
   });
-  world.together([&] {
+  world.run_or_fail_on_all_ranks([&] {
     const bool is_pretrained = given.model.init_from && stored.model.init_from;
     if (is_pretrained) given.model.init_from = stored.model.init_from;
     for (const Key& key : config_keys()) {

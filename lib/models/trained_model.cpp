@@ -70,7 +70,7 @@ void refuse_borrowed_keys(const TrainedModel& trained) {
   const std::array harmless{"model.image_size", "model.max_position_embeddings", "model.initializer_range",
                             "model.drop_path_rate"};
   Config own;
-  follow_model_folder(own, trained.model.folder);
+  read_config_of_model(own, trained.model.folder);
   for (const auto& [key, origin] : own.origins) {
     const bool is_from_file = config.given.contains(key) && !config.origins.at(key).starts_with("--set");
     const bool agrees =
@@ -114,7 +114,7 @@ TrainedModel load_trained_model(Config given, const std::optional<std::string>& 
   config.model.init_from = model;
   config.given.erase("model.num_labels");
   config.origins.erase("model.num_labels");
-  follow_model_folder(config, model);
+  read_config_of_model(config, model);
   trained.model = stored_model(config);
   trained.run = record_of(model);
   refuse_borrowed_keys(trained);
@@ -141,14 +141,14 @@ std::shared_ptr<const Data> open_data_to_score(TrainedModel& trained, const Worl
                              : 0;
   world.max({&is_at_its_path, 1});
   std::shared_ptr<const Data> data;
-  if (is_at_its_path == 0) data = task.open(config, {Use::evaluation, trained.model}, world);
+  if (is_at_its_path == 0) data = task.open(config, {Phase::evaluation, trained.model}, world);
   // Data without files cannot be told from the run's, so a part that is held out of it must be the run's too.
   const bool may_be_own = !data || (data->listing().held_out && !data->listing().files);
   if (run && (may_be_own || has_content_of(*run, data->listing(), config, world))) {
     take(config, *run,
          {"data.val_fraction", "data.eval_split", "data.skip_broken_images", "data.skipped_images", "data.jpeg_draft",
           "data.label_column", "data.label_tables", "data.tokenizer", "data.token_bits"});
-    data = task.open(config, {Use::evaluation, trained.model, true, run->skipped}, world);
+    data = task.open(config, {Phase::evaluation, trained.model, true, run->skipped}, world);
     if (data->listing().held_out) require_untrained(*run, data->listing(), config, world);
   }
   config = with_listing(config, data->listing());

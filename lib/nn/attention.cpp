@@ -65,7 +65,7 @@ AttentionBranch::Saved AttentionBranch::forward(const Pass& pass, const Tensor& 
   return saved;
 }
 
-void AttentionBranch::backward(const Pass& pass, const Saved& saved, const Copy& gradient,
+void AttentionBranch::backward(const Pass& pass, const Saved& saved, const DropoutAdd& gradient,
                                const Tensor& d_stream) const {
   const Arena::Scope scope(context_.scratch());
   const Rows rows{pass.samples, tokens_};

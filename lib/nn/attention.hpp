@@ -33,10 +33,10 @@ class AttentionBranch {
   Saved forward(const Pass& pass, const Tensor& stream) const;
 
   // See BranchOutput. `backward` takes the operation once it has run.
-  Copy gradient_operation(const Pass& pass, const Tensor& d_stream) const {
+  DropoutAdd gradient_operation(const Pass& pass, const Tensor& d_stream) const {
     return out_.gradient_operation(pass, tokens_, d_stream);
   }
-  void backward(const Pass& pass, const Saved& saved, const Copy& gradient, const Tensor& d_stream) const;
+  void backward(const Pass& pass, const Saved& saved, const DropoutAdd& gradient, const Tensor& d_stream) const;
 
  private:
   void rotate(const Tensor& qkv, const Projections& operands, bool inverse) const;

@@ -23,12 +23,12 @@ class Block final : public Layer {
   void backward(const Pass& pass, const std::any& saved, const Tensor& d_stream) const override {
     const Arena::Scope scope(context_.scratch());
     const auto& [attention, mlp] = std::any_cast<const Saved&>(saved);
-    const Copy gradient = attention_.gradient_operation(pass, d_stream);
+    const DropoutAdd gradient = attention_.gradient_operation(pass, d_stream);
     mlp_.backward(pass, tokens_, mlp, d_stream, gradient);
     attention_.backward(pass, attention, gradient, d_stream);
   }
 
-  std::optional<Copy> gradient_operation(const Pass& pass) const override {
+  std::optional<DropoutAdd> gradient_operation(const Pass& pass) const override {
     return mlp_.gradient_operation(pass, tokens_);
   }
 

@@ -24,7 +24,7 @@ BranchOutput::Saved BranchOutput::save(const Pass& pass, Range tokens, const Ten
 
 void BranchOutput::add_to(const Pass& pass, Range tokens, const Saved& saved, const Tensor& stream) const {
   const Arena::Scope scope(context_.scratch());
-  const Copy add = dropout_.add_to(pass, tokens, stream);
+  const DropoutAdd add = dropout_.add_to(pass, tokens, stream);
   if (scale_ == nullptr) {
     dense_.forward({pass.samples, tokens}, saved.x, context_.scratch(), context_.compute, add);
     return;
@@ -35,7 +35,7 @@ void BranchOutput::add_to(const Pass& pass, Range tokens, const Saved& saved, co
 }
 
 Tensor BranchOutput::backward(const Pass& pass, Range tokens, const Saved& saved, const Tensor& d_stream,
-                              const Copy& done, const Epilogue& epilogue) const {
+                              const DropoutAdd& done, const Epilogue& epilogue) const {
   const Tensor d_branch = done.to.given() ? done.to : dropout_.branch_gradient(pass, tokens, d_stream);
   return dense_.backward({pass.samples, tokens}, saved.x,
                          scale_ != nullptr ? scale_backward(saved, d_branch) : d_branch, context_.compute, pass.stash,
@@ -47,7 +47,7 @@ Tensor BranchOutput::scale_backward(const Saved& saved, const Tensor& d_branch) 
   const Arena::Scope scope(context_.scratch());
   const Tensor terms = context_.scratch().take(d_branch.rows, d_branch.cols, DType::f32);
   context_.run(Multiply{d_branch, saved.unscaled, terms});
-  context_.run(ColumnSum{terms, scale_->grad});
+  context_.add_rows(terms, scale_->grad);
   context_.run(Multiply{d_branch, scale_->value.repeated(d_branch.rows), d_unscaled});
   return d_unscaled;
 }

@@ -38,12 +38,12 @@ class BranchOutput {
 
   // Backward starts from the gradient of the branch, which the norm after it can write as it passes over d_stream.
   // This describes that operation.
-  Copy gradient_operation(const Pass& pass, Range tokens, const Tensor& d_stream) const {
+  DropoutAdd gradient_operation(const Pass& pass, Range tokens, const Tensor& d_stream) const {
     return dropout_.branch_gradient_operation(pass, tokens, d_stream);
   }
 
   // Takes dX from scratch. `done` is that operation if it has run, and is otherwise empty.
-  Tensor backward(const Pass& pass, Range tokens, const Saved& saved, const Tensor& d_stream, const Copy& done,
+  Tensor backward(const Pass& pass, Range tokens, const Saved& saved, const Tensor& d_stream, const DropoutAdd& done,
                   const Epilogue& epilogue = {}) const;
 
  private:

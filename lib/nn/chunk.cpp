@@ -9,16 +9,16 @@ namespace vit {
 ModelChunk::ModelChunk(Context& context, std::span<const LayerSpec> layers, std::span<Arena> replay)
     : context_(context), replay_(replay) {
   for (const LayerSpec& spec : layers) {
-    context.parameters.begin_layer({spec.block, spec.training, spec.head});
-    layers_.push_back(
-        {spec.make(context), spec.is_frozen(), !spec.is_frozen() && spec.block && context.parallel.recompute});
+    context.parameters.begin_layer(spec.block, spec.training);
+    layers_.push_back({spec.make(context), spec.is_frozen, spec.follows_frozen,
+                       !spec.is_frozen && spec.block && context.parallel.recompute});
   }
 }
 
 void ModelChunk::forward(const Pass& pass, const Tensor& stream, Saved& saved) const {
   saved.resize(layers_.size());
   for (std::size_t i = 0; i < layers_.size(); ++i) {
-    const auto& [layer, is_frozen, is_recomputed] = layers_[i];
+    const auto& [layer, is_frozen, follows_frozen, is_recomputed] = layers_[i];
     if (is_recomputed && pass.training) {
       saved[i].input = pass.tape.take(stream.rows, stream.cols, stream.dtype);
       context_.run(Copy{.from = stream, .to = saved[i].input});
@@ -33,11 +33,12 @@ void ModelChunk::backward(const Pass& pass, const Tensor& d_stream, Saved& saved
   Tensor handed;
   Pass own = pass;
   for (std::size_t i = layers_.size(); i-- > 0;) {
-    const auto& [layer, is_frozen, is_recomputed] = layers_[i];
+    const auto& [layer, is_frozen, follows_frozen, is_recomputed] = layers_[i];
     if (is_frozen) return;  // and so are all before it
     if (is_recomputed) layer->recompute(on_replay(pass), saved[i].input, saved[i].record);
+    own.earlier_layers_train = !follows_frozen;
     own.gradient = std::exchange(own.next, {});
-    const bool hands_on = i > 0 && !layers_[i - 1].is_frozen && layer->gradient_operation(pass);
+    const bool hands_on = i > 0 && !follows_frozen && layer->gradient_operation(pass);
     if (const auto next = hands_on ? layers_[i - 1].layer->gradient_operation(pass) : std::nullopt) {
       if (!handed.given()) handed = context_.scratch().take(d_stream.rows, d_stream.cols, context_.compute);
       own.next = *next;

@@ -28,6 +28,7 @@ class ModelChunk {
   struct Entry {
     std::unique_ptr<Layer> layer;
     bool is_frozen;
+    bool follows_frozen;
     bool is_recomputed;
   };
 

@@ -19,10 +19,11 @@ class DropoutSite {
   Dropout during(const Pass& pass) const { return pass.training ? dropout_ : Dropout{}; }
 
   // to = dropout(from) + plus, on tensors that are laid out as the residual stream. Backward is the same operation.
-  Copy operation(const Pass& pass, Range tokens, const Tensor& from, const Tensor& to, const Tensor& plus = {}) const;
+  DropoutAdd operation(const Pass& pass, Range tokens, const Tensor& from, const Tensor& to,
+                       const Tensor& plus = {}) const;
 
   // The epilogue that adds a branch to the stream.
-  Copy add_to(const Pass& pass, Range tokens, const Tensor& stream) const {
+  DropoutAdd add_to(const Pass& pass, Range tokens, const Tensor& stream) const {
     return operation(pass, tokens, {}, stream, stream);
   }
 
@@ -30,10 +31,10 @@ class DropoutSite {
   Tensor branch_gradient(const Pass& pass, Range tokens, const Tensor& d_stream) const;
 
   // The operation that gives that gradient, without its tensors. There is none if the stream's own gradient serves.
-  std::optional<Copy> branch_gradient_operation(const Pass& pass, Range tokens) const;
+  std::optional<DropoutAdd> branch_gradient_operation(const Pass& pass, Range tokens) const;
 
   // The same into scratch, or an empty one.
-  Copy branch_gradient_operation(const Pass& pass, Range tokens, const Tensor& d_stream) const;
+  DropoutAdd branch_gradient_operation(const Pass& pass, Range tokens, const Tensor& d_stream) const;
 
  private:
   Context& context_;

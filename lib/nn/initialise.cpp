@@ -49,16 +49,13 @@ std::vector<float> drawn(const ParameterSpec& spec, const RandomStream& random, 
 
 }  // namespace
 
-void initialise(Parameters& parameters, std::uint64_t seed) {
+std::vector<float> initial_values(const Parameter& parameter, std::uint64_t seed) {
   const RandomStream random{seed, Purpose::initial_weights};
-  for (const Parameter& parameter : parameters.all()) {
-    const ParameterSpec& spec = parameter.spec;
-    const Range down = parameter.rows;
-    const Range across = parameter.cols;
-    parameters.set(parameter, spec.initial.by_column ? transpose(drawn(spec, random, across, down, spec.rows.size()),
-                                                                 across.size(), down.size())
-                                                     : drawn(spec, random, down, across, spec.cols.size()));
-  }
+  const ParameterSpec& spec = parameter.spec;
+  const Range down = parameter.rows;
+  const Range across = parameter.cols;
+  if (!spec.initial.by_column) return drawn(spec, random, down, across, spec.cols.size());
+  return transpose(drawn(spec, random, across, down, spec.rows.size()), across.size(), down.size());
 }
 
 }  // namespace vit

@@ -5,6 +5,6 @@
 namespace vit {
 
 // Draws each weight from its global position, so that every layout starts from the same model.
-void initialise(Parameters& parameters, std::uint64_t seed);
+std::vector<float> initial_values(const Parameter& parameter, std::uint64_t seed);
 
 }  // namespace vit

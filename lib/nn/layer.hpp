@@ -10,16 +10,15 @@ namespace vit {
 
 // One data-parallel replica's part of a batch, in the backend's memory.
 struct Inputs {
-  Range positions;            // of its samples in the global batch
-  Index rows_per_sample = 1;  // in `samples`: one, or one for each of this rank's tokens
-  Tensor samples;             // one Sample a row
-  Tensor bytes;               // what else the first layer reads, in a form that the task and the model agree on
-  Tensor logits;              // f32 [samples, this rank's classes], where evaluation leaves the rows that it computes
-  Tensor embeddings;          // optional, f32 [samples, this rank's features]: likewise, for each sample's vector
+  Range samples;      // their positions in the global batch
+  Tensor targets;     // u8, with a row for each sample. It and the next hold those of Batch
+  Tensor records;     // i32, likewise
+  Tensor bytes;       // what else the first layer reads, in a form that the task and the model agree on
+  Tensor logits;      // f32 [samples, this rank's classes], where evaluation leaves the rows that it computes
+  Tensor embeddings;  // optional, f32 [samples, this rank's features]: likewise, for each sample's vector
 
-  const Sample* from(Index position) const {
-    return samples.row<Sample>((position - positions.begin) * rows_per_sample);
-  }
+  Tensor rows_of(const Tensor& all, Range some) const { return all.row_range(some.relative_to(samples)); }
+  const Target* targets_of(Range some) const { return rows_of(targets, some).row<Target>(0); }
 };
 
 // One slice's way through the model, forward and then backward.
@@ -29,20 +28,16 @@ struct Pass {
   bool training;
   Arena& tape;             // holds what forward saves for backward
   Stash* stash = nullptr;  // in backward: takes the weight gradients, if they are put off
-  Copy gradient;           // in backward: this layer's `gradient_operation`, if the later layer has run it
-  Copy next;               // likewise the earlier layer's, which this one is to run
+  DropoutAdd gradient;     // in backward: this layer's `gradient_operation`, if the later layer has run it
+  DropoutAdd next;         // likewise the earlier layer's, which this one is to run
+  bool earlier_layers_train = true;
 };
 
 // A step on the residual stream. Forward changes the stream in place, and backward changes its gradient in place.
 // The first layer of a model overwrites the stream, and the last one overwrites the gradient.
 // A layer has no formula for its time or memory: the planner runs it on a simulated backend.
-class Layer {
+class Layer : public Interface {
  public:
-  Layer() = default;
-  Layer(const Layer&) = delete;
-  Layer& operator=(const Layer&) = delete;
-  virtual ~Layer() = default;
-
   // `saved` holds the layer's own record of the tensors that it has put on the tape.
   virtual void forward(const Pass& pass, const Tensor& stream, std::any& saved) const = 0;
   virtual void backward(const Pass& pass, const std::any& saved, const Tensor& d_stream) const = 0;
@@ -54,7 +49,7 @@ class Layer {
 
   // The copy of d_stream that backward starts from, rounded or with dropout, without its tensors. Of two neighbours
   // that have one, the later runs the earlier's as it writes d_stream, which saves a pass over memory.
-  virtual std::optional<Copy> gradient_operation(const Pass& /*pass*/) const { return std::nullopt; }
+  virtual std::optional<DropoutAdd> gradient_operation(const Pass& /*pass*/) const { return std::nullopt; }
 
   // Of these samples, the ones whose `Inputs::bytes` this rank reads.
   virtual Range inputs_of(Range /*samples*/) const { return {}; }
@@ -71,10 +66,9 @@ struct LayerSpec {
   std::function<std::unique_ptr<Layer>(Context&)> make;
   std::optional<Index> block;   // its number, if it is a transformer block
   double cost = block ? 1 : 0;  // its FLOPs over those of a block, for balancing pipeline stages
-  Training training;            // the job sets these two, as in LayerTraits
-  Training head;
-
-  bool is_frozen() const { return training.frozen && head.frozen; }
+  TrainingRule training;        // the job sets these three
+  bool is_frozen = false;       // and so are all before it
+  bool follows_frozen = false;  // as all before it are
 };
 
 }  // namespace vit

@@ -35,7 +35,7 @@ MlpBranch::Saved MlpBranch::activate(const Pass& pass, Range tokens, const Tenso
 }
 
 void MlpBranch::backward(const Pass& pass, Range tokens, const Saved& saved, const Tensor& d_stream,
-                         const Copy& next) const {
+                         const DropoutAdd& next) const {
   const Arena::Scope scope(context_.scratch());
   const Rows rows{pass.samples, tokens};
   const Tensor d_hidden = backward_to_hidden(pass, tokens, saved, d_stream);

@@ -31,12 +31,13 @@ class MlpBranch {
     down_.add_to(pass, tokens, saved.down, stream);
   }
 
-  std::optional<Copy> gradient_operation(const Pass& pass, Range tokens) const {  // as in Layer
+  std::optional<DropoutAdd> gradient_operation(const Pass& pass, Range tokens) const {  // as in Layer
     return down_.dropout().branch_gradient_operation(pass, tokens);
   }
 
   // `next` reads the new d_stream in the same pass over memory: see LayerNormBackward::branch.
-  void backward(const Pass& pass, Range tokens, const Saved& saved, const Tensor& d_stream, const Copy& next) const;
+  void backward(const Pass& pass, Range tokens, const Saved& saved, const Tensor& d_stream,
+                const DropoutAdd& next) const;
 
  private:
   Tensor backward_to_hidden(const Pass& pass, Range tokens, const Saved& saved, const Tensor& d_stream) const;

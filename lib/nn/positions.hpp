@@ -14,11 +14,11 @@ class Positions {
 
   void add_to(Range samples, const Tensor& stream) const {
     const Tensor rows = by_sample(stream, stream_.rows(samples));
-    context_.run(Copy{.from = own_part(table_.value).repeated(rows.rows), .to = rows, .plus = rows});
+    context_.run(DropoutAdd{.from = own_part(table_.value).repeated(rows.rows), .to = rows, .plus = rows});
   }
 
   void backward(Range samples, const Tensor& d_stream) const {
-    context_.run(ColumnSum{by_sample(d_stream, stream_.rows(samples)), own_part(table_.grad)});
+    if (table_.grad.given()) context_.run(ColumnSum{by_sample(d_stream, stream_.rows(samples)), own_part(table_.grad)});
   }
 
  private:

@@ -14,11 +14,6 @@ VocabularyTable make_table(Context& context, const TableSpec& spec, Index featur
   return {context, context.parameters.add(std::move(weight))};
 }
 
-// Those of the rows that this rank multiplies.
-const Sample* samples_of(const Context& context, const VocabularyTable& table, const Pass& pass) {
-  return pass.inputs.from(context.place.shard(pass.samples, table.multiplied().samples).begin);
-}
-
 class TokenEmbedding final : public Layer {
  public:
   TokenEmbedding(Context& context, const TokenEmbeddingSpec& spec)
@@ -41,8 +36,7 @@ class TokenEmbedding final : public Layer {
 
   void forward(const Pass& pass, const Tensor& stream, std::any& /*saved*/) const override {
     const Arena::Scope scope(context_.scratch());
-    context_.run(
-        Copy{.from = table_.look_up({pass.samples, tokens_}, samples_of(context_, table_, pass)), .to = stream});
+    context_.run(Copy{.from = table_.look_up({pass.samples, tokens_}, tokens_of(pass)), .to = stream});
     if (positions_) positions_->add_to(pass.samples, stream);
     if (dropout_.during(pass).active()) context_.run(dropout_.operation(pass, tokens_, stream, stream));
   }
@@ -51,10 +45,14 @@ class TokenEmbedding final : public Layer {
     const Arena::Scope scope(context_.scratch());
     const Tensor dx = dropout_.branch_gradient(pass, tokens_, d_stream);
     if (positions_) positions_->backward(pass.samples, dx);
-    table_.look_up_backward({pass.samples, tokens_}, samples_of(context_, table_, pass), dx, padding_token_);
+    table_.look_up_backward({pass.samples, tokens_}, tokens_of(pass), dx, padding_token_);
   }
 
  private:
+  Tensor tokens_of(const Pass& pass) const {
+    return pass.inputs.rows_of(pass.inputs.records, table_.multiplied_samples(pass.samples));
+  }
+
   Context& context_;
   Range tokens_;
   Index padding_token_;
@@ -81,8 +79,9 @@ class TokenHead final : public Layer {
   void backward(const Pass& pass, const std::any& saved, const Tensor& d_stream) const override {
     const Arena::Scope scope(context_.scratch());
     const auto& norm = std::any_cast<const Norm::Saved&>(saved);
-    const Tensor d_normed = predict(pass, norm, norm_.is_frozen() ? Gradients::table : Gradients::table_and_x);
-    if (norm_.is_frozen()) return;
+    const bool goes_on = pass.earlier_layers_train || !norm_.is_frozen();
+    const Tensor d_normed = predict(pass, norm, goes_on ? Gradients::table_and_x : Gradients::table);
+    if (!goes_on) return;
     context_.run(Zero{d_stream});
     norm_.backward(norm, d_normed, d_stream);
   }
@@ -91,8 +90,8 @@ class TokenHead final : public Layer {
   using Gradients = VocabularyTable::Gradients;
 
   Tensor predict(const Pass& pass, const Norm::Saved& norm, Gradients gradients) const {
-    return table_.predict({pass.samples, tokens_}, samples_of(context_, table_, pass), norm.y, gradients,
-                          pass.training ? smoothing_ : 0);
+    return table_.predict({pass.samples, tokens_}, pass.inputs.targets_of(table_.multiplied_samples(pass.samples)),
+                          norm.y, gradients, pass.training ? smoothing_ : 0);
   }
 
   Context& context_;

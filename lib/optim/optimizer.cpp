@@ -4,8 +4,8 @@ namespace vit {
 
 std::vector<std::string> Optimizer::slot_names(const OptimizerConfig& options, const TrainConfig& train,
                                                const Training& training) {
+  if (training.frozen) return {};
   std::vector<std::string> names{"weight"};
-  if (training.frozen) return names;
   if (options.name != OptimizerKind::sgd) names.emplace_back("mean");
   if (options.name != OptimizerKind::sgd && !training.muon) names.emplace_back("square");
   if (options.name == OptimizerKind::sgd && options.momentum > 0) names.emplace_back("velocity");
@@ -69,7 +69,7 @@ void Optimizer::step() {
   for (const Op& momentum : momenta_) context_.run(momentum);
   orthogonaliser_.run();
   for (const Op& update : updates_) context_.run(update);
-  context_.parameters.refresh_compute_weights(Parameters::Changed::trained);
+  context_.parameters.refresh_compute_weights(Parameters::Which::trained);
 }
 
 // The weights wait in the gradients' memory, which holds only zeros between steps.
@@ -79,13 +79,13 @@ void Optimizer::with_ema(const std::function<void()>& work) {
     context_.run(Copy{.from = bucket->value, .to = bucket->grad});
     set_weights(*bucket, ema);
   }
-  context_.parameters.refresh_compute_weights(Parameters::Changed::trained);
+  context_.parameters.refresh_compute_weights(Parameters::Which::trained);
   work();
   for (const auto& [bucket, ema] : emas_) {
     set_weights(*bucket, bucket->grad);
     context_.run(Zero{bucket->grad});
   }
-  context_.parameters.refresh_compute_weights(Parameters::Changed::trained);
+  context_.parameters.refresh_compute_weights(Parameters::Which::trained);
 }
 
 void Optimizer::set_weights(const Bucket& bucket, const Tensor& values) {

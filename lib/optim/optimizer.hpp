@@ -17,7 +17,7 @@ class Optimizer {
   Index bytes() const { return storage_.bytes(); }
 
   // All that a step leaves for the next: "weight", the optimizer's own state, and "average" if an EMA is kept.
-  // Checkpoints use these names. A parameter that is frozen, or is Muon's, has only some of them.
+  // Checkpoints use these names. A frozen parameter has none of them, and Muon's has only some.
   static std::vector<std::string> slot_names(const OptimizerConfig& options, const TrainConfig& train,
                                              const Training& training = {});
   const std::vector<Slot>& slots() const { return slots_; }

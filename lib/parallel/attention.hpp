@@ -38,7 +38,7 @@ struct AttentionPlan {
   }
 };
 
-class SelfAttention {
+class SelfAttention : public Interface {
  public:
   struct Saved {
     Attention op;
@@ -47,9 +47,6 @@ class SelfAttention {
 
   SelfAttention(Context& context, AttentionPlan plan)
       : context_(context), plan_(std::move(plan)), sep_(context.groups.over({Axis::sep})) {}
-  SelfAttention(const SelfAttention&) = delete;
-  SelfAttention& operator=(const SelfAttention&) = delete;
-  virtual ~SelfAttention() = default;
 
   const AttentionPlan& plan() const { return plan_; }
 

@@ -31,12 +31,17 @@ struct Context {
   void allocate() {
     parameters.allocate();
     gatherer.allocate(storage, parallel.keep_gathered.weights);
-    if (parameters.any_trained()) scatterer.allocate(storage);
+    scatterer.allocate(storage);
   }
 
   void run(const Op& op) {
     if (is_given_up == nullptr || !is_given_up()) backend.run(op);
     groups.advance();
+  }
+
+  // Adds the sum of the rows to a vector's gradient, unless it is frozen and has none.
+  void add_rows(const Tensor& rows, const Tensor& gradient) {
+    if (gradient.given()) run(ColumnSum{rows, gradient});
   }
 
   // Gives the other slices a turn, and then waits. It does so even if this rank has nothing to wait for, because

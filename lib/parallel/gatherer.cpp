@@ -14,11 +14,12 @@ Gatherer::Gatherer(Backend& backend, const Parameters& parameters, Level level)
                  : nullptr) {}
 
 void Gatherer::allocate(Storage& storage, bool keep) {
-  gathers_ = parameters_.splits_rows(level_);
+  const std::optional<Index> largest = parameters_.largest_split_matrix(level_, Parameters::Which::all);
+  gathers_ = largest.has_value();
   if (inner_) inner_->allocate(storage, keep && !gathers_);
-  if (!gathers_) return;
+  if (!largest) return;
   if (!keep) {
-    for (Tensor& buffer : buffers_) buffer = storage.take(1, parameters_.largest_matrix(level_), parameters_.compute());
+    for (Tensor& buffer : buffers_) buffer = storage.take(1, *largest, parameters_.compute());
     return;
   }
   for (const Parameter& parameter : parameters_.all()) {

@@ -17,7 +17,7 @@ Linear::Linear(Context& context, MatmulPlan plan, const Parameter& weight, const
       y_(context, plan_.multiplied, plan_.y_exchange) {}
 
 Linear::Input Linear::input(const Rows& rows, const Tensor& x, Arena& tape) const {
-  if (!context_.parallel.keep_gathered.inputs) return x;
+  if (!context_.parallel.keep_gathered.inputs || !needs_x_in_backward()) return x;
   const Arena::Scope scope(context_.scratch());
   return {x_.finish_gather(x_.start_gather(input_rows(rows), x, tape)), true};
 }
@@ -52,7 +52,8 @@ Tensor Linear::backward(const Rows& rows, const Input& x, const Tensor& dy, DTyp
   const Tensor dx = context_.scratch().take(x_rows, plan_.x_features.size(), dtype);
   const Arena::Scope scope(context_.scratch());
   const Exchange::Transfer dy_gather = y_.start_gather(rows, dy, context_.scratch());
-  const Exchange::Transfer x_gather = stash != nullptr ? Exchange::Transfer{} : start_gather(rows, x);
+  const Exchange::Transfer x_gather =
+      stash != nullptr || !needs_x_in_backward() ? Exchange::Transfer{} : start_gather(rows, x);
   const Tensor gathered_dy = y_.finish_gather(dy_gather);
   const Tensor term = x_.term(input_rows(rows), dx);
   multiply(context_,
@@ -64,12 +65,14 @@ Tensor Linear::backward(const Rows& rows, const Input& x, const Tensor& dy, DTyp
             .epilogue = x_.is_local() ? epilogue : Epilogue{}},
            window_);
   const Exchange::Transfer sum = x_.start_reduce(input_rows(rows), term, dx);
-  stash != nullptr ? stash->add(*this, rows, x, dy) : backward_weight(x_.finish_gather(x_gather), gathered_dy);
+  if (needs_x_in_backward())
+    stash != nullptr ? stash->add(*this, rows, x, dy) : backward_weight(x_.finish_gather(x_gather), gathered_dy);
   if (!x_.is_local()) complete(x_.finish_reduce(sum), dx, epilogue);
   return dx;
 }
 
 void Linear::backward_parameters(const Rows& rows, const Input& x, const Tensor& dy, Stash* stash) const {
+  if (!needs_x_in_backward()) return;
   if (stash != nullptr) return stash->add(*this, rows, x, dy);
   const Arena::Scope scope(context_.scratch());
   const Exchange::Transfer dy_gather = y_.start_gather(rows, dy, context_.scratch());
@@ -101,9 +104,10 @@ Exchange::Transfer Linear::start_gather(const Rows& rows, const Input& x) const 
                     : x_.start_gather(input_rows(rows), x.tensor, context_.scratch());
 }
 
-// Brings a sum that has arrived into `result`, and runs the epilogue. A Copy needs no result, so it reads the sum.
+// Brings a sum that has arrived into `result`, and runs the epilogue. A DropoutAdd needs no result, so it reads the
+// sum.
 void Linear::complete(const Tensor& sum, const Tensor& result, const Epilogue& epilogue) const {
-  const bool reads_sum = std::holds_alternative<Copy>(epilogue);
+  const bool reads_sum = std::holds_alternative<DropoutAdd>(epilogue);
   if (!reads_sum && sum.data != result.data) context_.run(Copy{.from = sum, .to = result});
   run_epilogue(epilogue, reads_sum ? sum : result, [this](const Op& op) { context_.run(op); });
 }

@@ -30,6 +30,8 @@ class Linear {
 
   const MatmulPlan& plan() const { return plan_; }
 
+  bool needs_x_in_backward() const { return !weight_.is_frozen(); }
+
   // X for both forward and backward. If the config keeps gathered inputs, it is gathered here, once, onto the tape.
   Input input(const Rows& rows, const Tensor& x, Arena& tape) const;
 

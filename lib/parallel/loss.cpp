@@ -9,16 +9,16 @@ Loss::Loss(Context& context, const Layout& layout, Index classes)
       classes_(context.place.shard({0, classes}, layout.features)),
       counts_(context.place.index(stage_axes() - data_axes() - layout.row_axes()) == 0) {}
 
-void Loss::run(const Tensor& logits, const Sample* samples, double smoothing, const Tensor& d_logits) const {
+void Loss::run(const Tensor& logits, const Target* targets, double smoothing, const Tensor& d_logits) const {
   const Arena::Scope scope(context_.scratch());
   const Collective gathering =
       all_gather(context_.scratch().take(parts_.size() * logits.rows, kSummaryCols, DType::f32), 1);
   if (parts_.size() > 1) {
-    context_.run(SummariseLogits{logits, samples, classes_.begin, parts_.piece(gathering)});
+    context_.run(SummariseLogits{logits, targets, classes_.begin, parts_.piece(gathering)});
     parts_.run(gathering);
   }
   context_.run(CrossEntropy{.logits = logits,
-                            .samples = samples,
+                            .targets = targets,
                             .first_class = classes_.begin,
                             .all_classes = all_classes_,
                             .summaries = gathering.data,

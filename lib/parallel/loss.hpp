@@ -9,9 +9,9 @@ class Loss {
  public:
   Loss(Context& context, const Layout& layout, Index classes);
 
-  // Adds to the totals, and writes the logits' gradient if that is given. `samples` are those of the logits' rows.
+  // Adds to the totals, and writes the logits' gradient if that is given. `targets` are those of the logits' rows.
   // Other slices get no turn, so a slice may call it any number of times.
-  void run(const Tensor& logits, const Sample* samples, double smoothing, const Tensor& d_logits) const;
+  void run(const Tensor& logits, const Target* targets, double smoothing, const Tensor& d_logits) const;
 
  private:
   Context& context_;

@@ -45,7 +45,7 @@ Norm::Saved Norm::forward(const Tensor& x, Arena& tape) const {
   return saved;
 }
 
-void Norm::backward(const Saved& saved, const Tensor& dy, const Tensor& dx, const Copy& branch) const {
+void Norm::backward(const Saved& saved, const Tensor& dy, const Tensor& dx, const DropoutAdd& branch) const {
   const Arena::Scope scope(context_.scratch());
   Tensor sums;
   if (features_.size() > 1) {

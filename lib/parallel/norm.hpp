@@ -23,12 +23,12 @@ class Norm {
 
   Norm(Context& context, const NormSpec& spec, const Layout& layout, Index features);
 
-  bool is_frozen() const { return gain_.spec.training.frozen; }  // and so is all before it
+  bool is_frozen() const { return gain_.spec.training.frozen; }
 
   Saved forward(const Tensor& x, Arena& tape) const;
 
   // Adds to dx. In the same pass, `branch` can read the new dx: see LayerNormBackward.
-  void backward(const Saved& saved, const Tensor& dy, const Tensor& dx, const Copy& branch = {}) const;
+  void backward(const Saved& saved, const Tensor& dy, const Tensor& dx, const DropoutAdd& branch = {}) const;
 
  private:
   Context& context_;

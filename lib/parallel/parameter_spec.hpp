@@ -38,18 +38,11 @@ struct HubLayout {
 
 // How the optimizer treats a parameter.
 struct Training {
-  bool frozen = false;  // then it has no gradient and no optimizer state
+  bool frozen = false;  // then it has no gradient and no optimizer state, and a matrix is kept only in the compute type
   double lr_factor = 1;
   bool muon = false;
 
   auto operator<=>(const Training&) const = default;
-};
-
-// What the parameters of one layer have in common.
-struct LayerTraits {
-  std::optional<Index> block;  // its number, if the layer is a transformer block
-  Training training;
-  Training head;  // in place of that, for the matmul that gives the logits
 };
 
 struct ParameterSpec {
@@ -81,6 +74,7 @@ struct ParameterSpec {
   Axes replicated() const { return stage_axes() - split(); }
 };
 
+using TrainingRule = std::function<Training(const ParameterSpec&)>;
 using StageParameters = std::vector<std::vector<ParameterSpec>>;  // of the whole model, by pipeline stage
 
 }  // namespace vit

@@ -34,9 +34,8 @@ const Parameter& Parameters::add(ParameterSpec spec) {
     ++tied_->uses;
     return *tied_;
   }
-  spec.block = layer_.block;
-  spec.training = spec.in_head ? layer_.head : layer_.training;
-  spec.training.muon = spec.training.muon && spec.kind == ParameterSpec::Kind::matrix;
+  spec.block = block_;
+  if (rule_) spec.training = rule_(spec);
   spec.is_copy = spec.tied && place_.coordinate(Axis::pp) > 0;
   const auto rows_under = [&](const Axes& axes) { return place_.shard(Split{spec.rows.count, spec.rows.unit, axes}); };
   const Range group_rows = rows_under(spec.rows.axes);
@@ -51,21 +50,15 @@ const Parameter& Parameters::add(ParameterSpec spec) {
   return parameters_.back();
 }
 
-bool Parameters::any_trained() const {
-  return std::ranges::any_of(parameters_, [](const Parameter& one) { return !one.spec.training.frozen; });
-}
-
-bool Parameters::splits_rows(Level level) const {
-  return std::ranges::any_of(parameters_, [&](const Parameter& one) { return one.split(level).group->size() > 1; });
-}
-
-Index Parameters::largest_matrix(Level level) const {
+std::optional<Index> Parameters::largest_split_matrix(Level level, Which which) const {
   Index largest = 0;
-  for (const Parameter& parameter : parameters_) {
-    if (parameter.spec.kind == ParameterSpec::Kind::matrix)
-      largest = std::max(largest, parameter.room(parameter.split(level).rows));
+  bool is_split = false;
+  for (const Parameter& one : parameters_) {
+    if (one.spec.kind != ParameterSpec::Kind::matrix || (which == Which::trained && one.spec.training.frozen)) continue;
+    largest = std::max(largest, one.room(one.split(level).rows));
+    is_split = is_split || one.split(level).group->size() > 1;
   }
-  return largest;
+  return is_split ? std::optional(largest) : std::nullopt;
 }
 
 GradientReduction Parameters::gradient_reduction(Storage& storage, Index size) const {
@@ -111,9 +104,9 @@ void Parameters::add_bucket(std::span<Parameter* const> members) {
   Bucket& bucket = new_bucket(members.front()->spec);
   const bool trains = !bucket.training.frozen;
   bucket.uses = 0;
-  bucket.value = values_.take(1, size, DType::f32);
+  bucket.value = values_.take(1, size, !trains && bucket.matrices ? compute_ : DType::f32);
   if (trains) bucket.grad = grads_.take(1, size, DType::f32);
-  if (compute_ != DType::f32) bucket.rounded = values_.take(1, size, compute_);
+  if (compute_ != bucket.value.dtype) bucket.rounded = values_.take(1, size, compute_);
   if (trains && bucket.matrices && bucket.summed->size() > 1) bucket.reduction = gradient_reduction(grads_, size);
 
   Index offset = 0;
@@ -139,13 +132,14 @@ void Parameters::add_sharded(Parameter& parameter) {
   };
   parameter.operand = take(values_, keeps_operands(), compute_);
   const Tensor own_operand = own_rows(parameter, parameter.operand);
-  parameter.value = compute_ == DType::f32 ? own_operand : values_.take(own_operand.rows, cols, DType::f32);
+  const bool is_kept_once = compute_ == DType::f32 || parameter.spec.training.frozen;
+  parameter.value = is_kept_once ? own_operand : values_.take(own_operand.rows, cols, DType::f32);
 
   Bucket& bucket = new_bucket(parameter.spec);
   parameter.bucket = buckets_.size() - 1;
   bucket.uses = parameter.uses;
   bucket.value = flat(parameter.value);
-  if (compute_ != DType::f32) bucket.rounded = flat(own_operand);
+  if (!is_kept_once) bucket.rounded = flat(own_operand);
   sharded_.push_back(&parameter);
   if (bucket.training.frozen) return;
 
@@ -161,23 +155,47 @@ Tensor Parameters::own_rows(const Parameter& parameter, const Tensor& tensor) {
                                               : tensor.row_range(parameter.rows.relative_to(parameter.group_rows));
 }
 
+// Calls move(a run of the tensor's elements, as many in f32 on the device, where the run starts).
+void Parameters::through_f32(const Tensor& tensor,
+                             const std::function<void(const Tensor&, const Tensor&, Index)>& move) const {
+  Storage staging(backend_);
+  const Tensor wide = staging.take(1, std::min(tensor.size(), 4 * kBucketElements), DType::f32);
+  for (Index first = 0; first < tensor.size(); first += wide.cols) {
+    const Tensor run = flat(tensor).col_range({first, std::min(tensor.size(), first + wide.cols)});
+    move(run, wide.reshaped(1, run.cols), first);
+  }
+}
+
 std::vector<float> Parameters::download(const Tensor& tensor) const {
   std::vector<float> values(tensor.size());
-  backend_.run(Download{tensor, values.data()});
+  if (tensor.dtype == DType::f32) {
+    backend_.run(Download{tensor, values.data()});
+    return values;
+  }
+  through_f32(tensor, [&](const Tensor& run, const Tensor& wide, Index first) {
+    backend_.run(Copy{run, wide});
+    backend_.run(Download{wide, &values[first]});
+  });
   return values;
 }
 
 void Parameters::set(const Parameter& parameter, std::span<const float> values) {
   assert(std::ssize(values) == parameter.value.size());
+  if (parameter.value.dtype != DType::f32) {
+    return through_f32(parameter.value, [&](const Tensor& run, const Tensor& wide, Index first) {
+      backend_.run(Upload{&values[first], wide});
+      backend_.run(Copy{wide, run});
+    });
+  }
   backend_.run(Upload{values.data(), parameter.value});
   if (parameter.operand.dtype != DType::f32)
-    backend_.run(Copy{.from = parameter.value, .to = own_rows(parameter, parameter.operand)});
+    backend_.run(Copy{parameter.value, own_rows(parameter, parameter.operand)});
 }
 
-void Parameters::refresh_compute_weights(Changed changed) {
+void Parameters::refresh_compute_weights(Which changed) {
   if (keeps_operands()) {
     for (const Parameter* parameter : sharded_) {
-      if (changed == Changed::all || !parameter->spec.training.frozen) sharding_.run(all_gather(parameter->operand, 1));
+      if (changed == Which::all || !parameter->spec.training.frozen) sharding_.run(all_gather(parameter->operand, 1));
     }
   }
   backend_.run(WeightsChanged{});
@@ -230,7 +248,7 @@ void Parameters::add_tied_gradients() {
     const std::array<Message, 2> messages{
         {{Message::Direction::send, other, own}, {Message::Direction::receive, other, theirs}}};
     pipeline.start(messages).wait();
-    backend_.run(Copy{.from = theirs, .to = own, .plus = own});
+    backend_.run(DropoutAdd{.from = theirs, .to = own, .plus = own});
   }
 }
 

@@ -33,7 +33,7 @@ struct Parameter {
   ParameterSpec spec;
   Range rows;
   Range cols;
-  Tensor value;        // f32
+  Tensor value;        // f32, unless it is a frozen matrix
   Tensor grad;         // f32, and left out if the parameter is frozen
   Range group_rows;    // of the whole `sharding` group
   Tensor operand;      // the value in the compute type, for `group_rows` or for `rows`
@@ -46,7 +46,10 @@ struct Parameter {
   Index room(Index some_rows) const { return round_up(some_rows, spec.row_multiple) * cols.size(); }  // in elements
 };
 
-// One kind of state that training keeps for every parameter, such as the weights or Adam's mean.
+// A parameter's shard in f32, as this rank's `value` is laid out.
+using ReadShard = std::function<std::vector<float>(const Parameter&)>;
+
+// One kind of state that training keeps for the parameters that train, such as the weights or Adam's mean.
 struct Slot {
   std::string name;
   std::vector<Tensor> shards;  // for each of `Parameters::all()`, dense, in f32 and shaped as its value, or left out
@@ -72,7 +75,10 @@ class Parameters {
   Parameters(const ParallelConfig& parallel, DType compute, const Place& place, Backend& backend, Groups& groups);
 
   // Layers declare their parameters, whose tensors exist once `allocate` has laid them all out.
-  void begin_layer(const LayerTraits& layer) { layer_ = layer; }
+  void begin_layer(std::optional<Index> block, TrainingRule rule) {
+    block_ = block;
+    rule_ = std::move(rule);
+  }
   const Parameter& add(ParameterSpec spec);
   void allocate();
 
@@ -82,20 +88,21 @@ class Parameters {
   Index grad_bytes() const { return grads_.bytes(); }
   bool keeps_operands() const { return zero_stage_ < 3; }
   bool keeps_accumulators() const { return zero_stage_ < 2; }
-  bool any_trained() const;
   DType compute() const { return compute_; }
-  bool splits_rows(Level level) const;      // of any matrix
-  Index largest_matrix(Level level) const;  // in elements, once that level has gathered it
+
+  // The elements of the largest matrix that this level has to gather, or nothing if there is none. Only those that
+  // train have a gradient to scatter.
+  enum class Which : std::uint8_t { all, trained };
+  std::optional<Index> largest_split_matrix(Level level, Which which) const;
 
   // For up to this many elements. If gradients travel in 16 bits, it takes a buffer for them from `storage`.
   GradientReduction gradient_reduction(Storage& storage, Index size) const;
 
-  std::vector<float> download(const Tensor& tensor) const;
+  std::vector<float> download(const Tensor& tensor) const;  // dense
   void set(const Parameter& parameter, std::span<const float> values);
 
   // All ranks call this once values have changed, so that matmuls see them.
-  enum class Changed : std::uint8_t { all, trained };
-  void refresh_compute_weights(Changed changed = Changed::all);
+  void refresh_compute_weights(Which changed = Which::all);
 
   // A step's gradients are reduced over ranks. A bucket of matrices starts its all-reduce as soon as each of them has
   // had its last microbatch, while backward goes on, and `reduce_gradients` then completes every `grad`.
@@ -108,6 +115,7 @@ class Parameters {
   void add_bucket(std::span<Parameter* const> members);
   void add_sharded(Parameter& parameter);
   void add_tied_gradients();
+  void through_f32(const Tensor& tensor, const std::function<void(const Tensor&, const Tensor&, Index)>& move) const;
   Bucket& new_bucket(const ParameterSpec& spec);
   static Tensor own_rows(const Parameter& parameter, const Tensor& tensor);
 
@@ -116,9 +124,10 @@ class Parameters {
   Groups& groups_;
   Group& sharding_;
   DType compute_;
-  DType wire_;         // in which gradients travel
-  Index zero_stage_;   // 0 without a `sharding` axis
-  LayerTraits layer_;  // that is declaring its parameters
+  DType wire_;                  // in which gradients travel
+  Index zero_stage_;            // 0 without a `sharding` axis
+  std::optional<Index> block_;  // these two are of the layer that is declaring its parameters
+  TrainingRule rule_;
   Parameter* tied_ = nullptr;
   Tensor tied_buffer_;  // receives a piece of the other stage's gradient
   Storage values_;

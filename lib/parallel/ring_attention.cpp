@@ -202,7 +202,7 @@ class RingAttention final : public SelfAttention {
     return by_head(view.tensor, view.stride).col_range({view.offset, view.offset + width});
   }
 
-  void add(const Tensor& term, const Tensor& sum) { context_.run(Copy{.from = term, .to = sum, .plus = sum}); }
+  void add(const Tensor& term, const Tensor& sum) { context_.run(DropoutAdd{.from = term, .to = sum, .plus = sum}); }
   Tensor zeros(const Tensor& tensor) {
     context_.run(Zero{tensor});
     return tensor;

@@ -14,10 +14,10 @@ Scatterer::Scatterer(Backend& backend, Parameters& parameters, Level level)
 
 void Scatterer::allocate(Storage& storage) {
   if (inner_) inner_->allocate(storage);
-  scatters_ = parameters_.splits_rows(level_);
-  if (!scatters_) return;
-  const Index size = parameters_.largest_matrix(level_);
-  for (Slot& slot : slots_) slot = {storage.take(1, size, DType::f32), parameters_.gradient_reduction(storage, size)};
+  const std::optional<Index> size = parameters_.largest_split_matrix(level_, Parameters::Which::trained);
+  scatters_ = size.has_value();
+  if (!size) return;
+  for (Slot& slot : slots_) slot = {storage.take(1, *size, DType::f32), parameters_.gradient_reduction(storage, *size)};
 }
 
 Scatterer::Target Scatterer::open(const Parameter& matrix) {
@@ -46,7 +46,7 @@ void Scatterer::land(Slot& slot) {
   const Parameter& matrix = *std::exchange(slot.matrix, nullptr);
   const Tensor share = slot.sum.wait();
   const auto [gradient, accumulate] = open_share(matrix);
-  backend_.run(Copy{.from = share, .to = gradient, .plus = accumulate ? gradient : Tensor{}});
+  backend_.run(DropoutAdd{.from = share, .to = gradient, .plus = accumulate ? gradient : Tensor{}});
   close_share(matrix);
 }
 

@@ -75,19 +75,20 @@ Tensor VocabularyTable::reduce(const Rows& rows, Tensor term) const {
 }
 
 // One rank holds each token, and the others add zeros.
-Tensor VocabularyTable::look_up(const Rows& rows, const Sample* samples) const {
+Tensor VocabularyTable::look_up(const Rows& rows, const Tensor& tokens) const {
   const Tensor term = take_term(rows);
-  context_.run(Lookup{weight_.operand(), samples, tokens_.begin, term});
+  context_.run(Lookup{weight_.operand(), tokens, tokens_.begin, term});
   return reduce(rows, term);
 }
 
-void VocabularyTable::look_up_backward(const Rows& rows, const Sample* samples, const Tensor& dx,
+void VocabularyTable::look_up_backward(const Rows& rows, const Tensor& tokens, const Tensor& dx,
                                        Index padding_token) const {
+  if (weight_.is_frozen()) return;
   const Arena::Scope scope(context_.scratch());
   const Tensor gathered = gather(rows, dx);
   const auto [d_table, accumulate] = weight_.open_gradient();
   if (!accumulate) context_.run(Zero{d_table});
-  context_.run(LookupBackward{gathered, samples, tokens_.begin, d_table, padding_token});
+  context_.run(LookupBackward{gathered, tokens, tokens_.begin, d_table, padding_token});
   weight_.close_gradient();
 }
 
@@ -103,7 +104,7 @@ Index VocabularyTable::rows_at_once(Index rows, DType logits) const {
 }
 
 // Slices may have different numbers of chunks, so none gives the others a turn within the loop.
-Tensor VocabularyTable::predict(const Rows& rows, const Sample* samples, const Tensor& x, Gradients gradients,
+Tensor VocabularyTable::predict(const Rows& rows, const Target* targets, const Tensor& x, Gradients gradients,
                                 double smoothing) const {
   Arena& scratch = context_.scratch();
   const bool evaluates = gradients == Gradients::none;
@@ -132,7 +133,7 @@ Tensor VocabularyTable::predict(const Rows& rows, const Sample* samples, const T
                           .out = logits,
                           .transpose_b = true,
                           .b_is_weight = weight_.is_stored()});
-      loss_.run(logits.col_range(real), samples + first, smoothing, evaluates ? Tensor{} : d_logits.col_range(real));
+      loss_.run(logits.col_range(real), targets + first, smoothing, evaluates ? Tensor{} : d_logits.col_range(real));
       if (evaluates) continue;
       if (real.end < table.rows) context_.run(Zero{d_logits.col_range({real.end, table.rows})});
       if (gives_dx)

@@ -12,7 +12,7 @@ namespace vit {
 // The head is logits = X W'. The embedding is its backward: with a one-hot dY, dX = dY W is each token's vector,
 // already laid out as the residual stream. So one layout serves both, and a tied table needs no second one.
 //
-// `rows` are the whole slice's. `samples` has an entry for each row that this rank multiplies.
+// `rows` are the whole slice's. `tokens` and `targets` have an entry for each row that this rank multiplies.
 class VocabularyTable {
  public:
   // How the table's parameter is split.
@@ -20,16 +20,16 @@ class VocabularyTable {
 
   VocabularyTable(Context& context, const Parameter& weight);
 
-  const Layout& multiplied() const { return plan_.multiplied; }
+  Range multiplied_samples(Range all) const { return context_.place.shard(all, plan_.multiplied.samples); }
 
-  // The vectors of the samples' inputs. The result is from scratch.
-  Tensor look_up(const Rows& rows, const Sample* samples) const;
-  void look_up_backward(const Rows& rows, const Sample* samples, const Tensor& dx, Index padding_token) const;
+  // The tokens' vectors. The result is from scratch.
+  Tensor look_up(const Rows& rows, const Tensor& tokens) const;
+  void look_up_backward(const Rows& rows, const Tensor& tokens, const Tensor& dx, Index padding_token) const;
 
-  // Adds the loss of the samples' labels to the totals, and returns dX from scratch if that is among the gradients. A
+  // Adds the loss of the targets to the totals, and returns dX from scratch if that is among the gradients. A
   // frozen table gets none. It works through the rows in chunks, so no rank ever holds all their logits.
   enum class Gradients : std::uint8_t { none, table, table_and_x };
-  Tensor predict(const Rows& rows, const Sample* samples, const Tensor& x, Gradients gradients, double smoothing) const;
+  Tensor predict(const Rows& rows, const Target* targets, const Tensor& x, Gradients gradients, double smoothing) const;
 
  private:
   // One step of X from the stream's layout towards whole vectors of the rows that are multiplied.

@@ -74,13 +74,13 @@ std::string format_seconds(double seconds) {
 
 std::string format_share(double share) { return fmt::format("{:.0f}%", 100 * share); }
 
-std::vector<std::string> row_of(const Job& job, const StepCost& cost, const Yardstick& yardstick) {
-  const double rate = yardstick.samples_per_second(cost) * static_cast<double>(yardstick.tokens.value_or(1));
-  const double epoch = yardstick.epoch_seconds(cost);
+std::vector<std::string> row_of(const Job& job, const StepCost& cost, const Throughput& throughput) {
+  const double rate = throughput.samples_per_second(cost) * static_cast<double>(throughput.tokens.value_or(1));
+  const double epoch = throughput.epoch_seconds(cost);
   const char* mark = cost.all_ranks ? "" : "+";
   return {format_seconds(cost.seconds),
           rate < 100 ? fmt::format("{:.3g}", rate) : format_count(std::llround(rate)),
-          format_share(yardstick.share_of_peak(cost)),
+          format_share(throughput.share_of_peak(cost)),
           epoch < 60 ? format_seconds(epoch) : format_duration(epoch),
           format_bytes(cost.peak_bytes()) + mark,
           format_bytes(cost.sent) + mark,
@@ -104,7 +104,7 @@ std::string sbatch_line(int ranks, const Machine& machine) {
 
 }  // namespace
 
-Yardstick::Yardstick(const Config& config, int ranks, const Machine& machine, Index train_samples)
+Throughput::Throughput(const Config& config, int ranks, const Machine& machine, Index train_samples)
     : batch_size(config.train.batch_size),
       steps_per_epoch(config.data.drop_last ? std::max<Index>(1, train_samples / batch_size)
                                             : ceil_div(train_samples, batch_size)) {
@@ -137,7 +137,7 @@ std::string name_of(const Job& job) {
   return fmt::format("{}", fmt::join(parts, ", "));
 }
 
-Json layout_json(const Job& job, const StepCost& cost, const Yardstick& yardstick) {
+Json layout_json(const Job& job, const StepCost& cost, const Throughput& throughput) {
   Json parallel;
   for (const auto& [key, text] : block_of(job.config)) {
     const Json value = Json::parse(text, nullptr, false);
@@ -147,45 +147,45 @@ Json layout_json(const Job& job, const StepCost& cost, const Yardstick& yardstic
   Json traffic = Json::object();
   for (const auto& [axes, seconds] : cost.spent.traffic) traffic[job.mesh.name(axes)] = seconds;
   const Footprint& bytes = cost.footprint;
-  return {
-      {"parallel", parallel},
-      {"step_seconds", cost.seconds},
-      {"samples_per_second", yardstick.samples_per_second(cost)},
-      {"tokens_per_second",
-       yardstick.tokens ? Json(yardstick.samples_per_second(cost) * static_cast<double>(*yardstick.tokens)) : Json()},
-      {"share_of_peak", yardstick.share_of_peak(cost)},
-      {"epoch_seconds", yardstick.epoch_seconds(cost)},
-      {"ranks_without_samples", ranks_without_samples(job)},
-      {"peak_bytes", cost.peak_bytes()},
-      {"comm_bytes", cost.sent},
-      {"all_ranks", cost.all_ranks},
-      {"name", name_of(job)},
-      {"bound", bound_of(job, cost)},
-      {"flops", cost.spent.flops},
-      {"messages", cost.spent.messages},
-      {"seconds",
-       {{"products", cost.spent.matmuls},
-        {"memory", cost.spent.passes},
-        {"operations", cost.spent.overheads},
-        {"traffic", traffic},
-        {"idle", cost.idle}}},
-      {"bytes",
-       {{"parameters", bytes.parameters},
-        {"gradients", bytes.gradients},
-        {"optimizer", bytes.optimizer},
-        {"activations", bytes.activations},
-        {"buffers", bytes.buffers},
-        {"other", cost.other_bytes}}}};
+  return {{"parallel", parallel},
+          {"step_seconds", cost.seconds},
+          {"samples_per_second", throughput.samples_per_second(cost)},
+          {"tokens_per_second",
+           throughput.tokens ? Json(throughput.samples_per_second(cost) * static_cast<double>(*throughput.tokens))
+                             : Json()},
+          {"share_of_peak", throughput.share_of_peak(cost)},
+          {"epoch_seconds", throughput.epoch_seconds(cost)},
+          {"ranks_without_samples", ranks_without_samples(job)},
+          {"peak_bytes", cost.peak_bytes()},
+          {"comm_bytes", cost.sent},
+          {"all_ranks", cost.all_ranks},
+          {"name", name_of(job)},
+          {"bound", bound_of(job, cost)},
+          {"flops", cost.spent.flops},
+          {"messages", cost.spent.messages},
+          {"seconds",
+           {{"products", cost.spent.matmuls},
+            {"memory", cost.spent.passes},
+            {"operations", cost.spent.overheads},
+            {"traffic", traffic},
+            {"idle", cost.idle}}},
+          {"bytes",
+           {{"parameters", bytes.parameters},
+            {"gradients", bytes.gradients},
+            {"optimizer", bytes.optimizer},
+            {"activations", bytes.activations},
+            {"buffers", bytes.buffers},
+            {"other", cost.other_bytes}}}};
 }
 
 std::string layouts_text(const std::vector<Candidate>& layouts, int ranks, const Machine& machine,
-                         const Yardstick& yardstick) {
-  Table table({"step", yardstick.tokens ? "tokens/s" : "samples/s", "of peak", "epoch", "memory", "sent", "computing",
+                         const Throughput& throughput) {
+  Table table({"step", throughput.tokens ? "tokens/s" : "samples/s", "of peak", "epoch", "memory", "sent", "computing",
                "traffic", "idle", "bound by", "layout, slowest axis first"});
   std::vector<Index> unused;
   for (const auto& [config, cost] : layouts) {
     const Job job = make_job(config, ranks);
-    table.add(row_of(job, cost, yardstick));
+    table.add(row_of(job, cost, throughput));
     unused.push_back(ranks_without_samples(job));
   }
   std::string text =

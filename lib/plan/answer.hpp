@@ -9,8 +9,8 @@
 namespace vit {
 
 // Turns a step's time into the figures that people compare. It is the same for all layouts of a job.
-struct Yardstick {
-  Yardstick(const Config& config, int ranks, const Machine& machine, Index train_samples);
+struct Throughput {
+  Throughput(const Config& config, int ranks, const Machine& machine, Index train_samples);
 
   double samples_per_second(const StepCost& cost) const { return static_cast<double>(batch_size) / cost.seconds; }
   double share_of_peak(const StepCost& cost) const { return seconds_at_peak / cost.seconds; }
@@ -25,10 +25,10 @@ struct Yardstick {
 // A layout in one line, such as "pp 2 1f1b, dp 4, 3d 2x2x2, 8 microbatches".
 std::string name_of(const Job& job);
 
-nlohmann::ordered_json layout_json(const Job& job, const StepCost& cost, const Yardstick& yardstick);
+nlohmann::ordered_json layout_json(const Job& job, const StepCost& cost, const Throughput& throughput);
 
 // The table, and the `sbatch` line and `parallel` block of its first layout.
 std::string layouts_text(const std::vector<Candidate>& layouts, int ranks, const Machine& machine,
-                         const Yardstick& yardstick);
+                         const Throughput& throughput);
 
 }  // namespace vit

@@ -12,7 +12,9 @@ namespace {
 
 // It stands for every block, so it is not frozen.
 std::unique_ptr<Layer> make_block(Context& context, const Config& config, const LayerSpec& block) {
-  context.parameters.begin_layer({block.block, {.muon = config.optimizer.name == OptimizerKind::muon}});
+  context.parameters.begin_layer(block.block, [&config](const ParameterSpec& spec) {
+    return Training{.muon = config.optimizer.name == OptimizerKind::muon && spec.kind == ParameterSpec::Kind::matrix};
+  });
   return block.make(context);
 }
 

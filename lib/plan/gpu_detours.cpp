@@ -23,7 +23,7 @@ Detour detour(const MatMul& op) {
   if (const auto* gelu = std::get_if<Gelu>(&op.epilogue); gelu != nullptr && leaves_out(gelu->form))
     add_pass(op.out.bytes());
   const auto* backward = std::get_if<GeluBackward>(&op.epilogue);
-  const bool copies = std::holds_alternative<Copy>(op.epilogue) && (padded || !cuda::adds_in_place(op));
+  const bool copies = std::holds_alternative<DropoutAdd>(op.epilogue) && (padded || !cuda::adds_in_place(op));
   if (copies || (backward != nullptr && leaves_out(backward->form))) add_pass(2 * op.out.bytes());
   return detour;
 }

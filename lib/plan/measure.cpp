@@ -106,7 +106,7 @@ class Meter {
  private:
   // The seconds of one repeat on the slowest rank, since a step would wait for that rank.
   double time(const Probe& probe) {
-    world_.together([] {});
+    world_.run_or_fail_on_all_ranks([] {});
     const auto start = std::chrono::steady_clock::now();
     for (Index i = 0; i < probe.repeats; ++i) probe.work();
     Totals unused;
@@ -165,17 +165,17 @@ void passes(Meter& meter, Index rows) {
   const Tensor y = matrix();
   meter.run(LayerNorm{x, {}, gain, gain, 1e-6F, matrix(), meter.take(rows, 1), y});
   meter.run(Gelu{GeluForm::erf, y, matrix()});
-  meter.run(Copy{.from = y, .to = x, .plus = x});
+  meter.run(DropoutAdd{.from = y, .to = x, .plus = x});
   meter.run(
       AdamW{{vector(), vector(), {}, 0, 0, meter.state(), meter.totals()}, vector(), vector(), 0.9, 0.999, 1e-8F});
 }
 
 void dropout(Meter& meter, Index rows) {
   constexpr Index kCols = 1024;
-  meter.run(Copy{.from = meter.take(rows, kCols),
-                 .to = meter.take(rows, kCols),
-                 .dropout = {0.1F, {}, meter.state()},
-                 .offset = {0, {0, rows}, rows, 0, kCols}});
+  meter.run(DropoutAdd{.from = meter.take(rows, kCols),
+                       .to = meter.take(rows, kCols),
+                       .dropout = {0.1F, {}, meter.state()},
+                       .offset = {0, {0, rows}, rows, 0, kCols}});
 }
 
 // The ranks of this host, and one rank of each host.

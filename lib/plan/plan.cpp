@@ -82,8 +82,9 @@ int ranks_that_fit(const Config& config, int ranks, const LayoutKeys& fixed, con
   double state = 0;
   for (const StageParameters stages = make_job(alone, 1).parameters(); const ParameterSpec& spec : stages.front()) {
     const Index slots = std::ssize(Optimizer::slot_names(config.optimizer, config.train, spec.training));
-    const Index copies = slots + (spec.training.frozen ? 0 : 1);  // with the gradient
-    state += 4.0 * static_cast<double>(copies * spec.rows.size() * spec.cols.size());
+    const Index bytes =
+        spec.training.frozen ? size_of(operand_type(config.precision)) : 4 * (slots + 1);  // with `grad`
+    state += static_cast<double>(bytes * spec.rows.size() * spec.cols.size());
   }
 
   int tries = 0;
@@ -139,15 +140,16 @@ std::string plan_layouts(Config config, const PlanQuestion& question, bool json)
   for (auto& [chosen, cost] : found.layouts) cost = over_all_ranks(cost, make_job(chosen, ranks), machine, budget);
   const int needed = found.leanest ? ranks_that_fit(config, ranks, fixed, machine) : 0;
   const Epoch epoch = epoch_of(config, question);
-  const Yardstick yardstick(config, ranks, machine, epoch.samples);
+  const Throughput throughput(config, ranks, machine, epoch.samples);
 
   if (json) {
-    Json answer{{"machine", machine.description}, {"ranks_per_host", machine.ranks_per_host},
-                {"memory_bytes", memory},         {"train_samples", epoch.samples},
-                {"train_images", epoch.samples},  // the same number under its released name
+    Json answer{{"machine", machine.description},
+                {"ranks_per_host", machine.ranks_per_host},
+                {"memory_bytes", memory},
+                {"train_samples", epoch.samples},
                 {"layouts", Json::array()}};
     for (const auto& [chosen, cost] : found.layouts)
-      answer["layouts"].push_back(layout_json(make_job(chosen, ranks), cost, yardstick));
+      answer["layouts"].push_back(layout_json(make_job(chosen, ranks), cost, throughput));
     if (found.leanest) answer["ranks_needed"] = needed > 0 ? Json(needed) : Json();
     return json_line(answer) + "\n";
   }
@@ -163,7 +165,7 @@ std::string plan_layouts(Config config, const PlanQuestion& question, bool json)
       model.stream(config).tokens, counted(config.train.batch_size, sample), config.show("precision"));
   text += fmt::format("epoch    {}{}\n", counted(epoch.samples, sample), epoch.note);
   if (!fixed.empty()) text += fmt::format("fixed    {}\n", fmt::join(fixed, ", "));
-  if (!found.leanest) return text + "\n" + layouts_text(found.layouts, ranks, machine, yardstick);
+  if (!found.leanest) return text + "\n" + layouts_text(found.layouts, ranks, machine, throughput);
   return text +
          fmt::format("\nNothing fits. The leanest layout needs {}: {}\n{}\n",
                      format_bytes(found.leanest->cost.peak_bytes()), name_of(make_job(found.leanest->config, ranks)),
@@ -175,7 +177,7 @@ void choose_tensor_mode(Config& config, std::optional<int> ranks, const World& w
   ParallelConfig& parallel = config.parallel;
   const bool is_auto = parallel.tp_mode == "auto";  // a later check finds ranks whose configs differ
   std::array<Index, 4> choice{};                    // the mode's index in `modes()`, and its grid
-  world.together([&] {
+  world.run_or_fail_on_all_ranks([&] {
     if (world.rank() != 0 || !is_auto) return;
     LayoutKeys fixed = layout_keys();
     std::erase_if(fixed, [&](const std::string& key) { return is_open(config, key); });

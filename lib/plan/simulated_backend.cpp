@@ -15,11 +15,11 @@ const Attention* attention_of(const Op& op) {
   return backward != nullptr ? &backward->forward : std::get_if<Attention>(&op);
 }
 
-// The operation itself if it is a Copy, or else the Copy that is fused into it, if any.
-const Copy* copy_of(const Op& op) {
-  if (const auto* matmul = std::get_if<MatMul>(&op)) return std::get_if<Copy>(&matmul->epilogue);
+// The operation itself if it is a DropoutAdd, or else the one that is fused into it, if any.
+const DropoutAdd* copy_of(const Op& op) {
+  if (const auto* matmul = std::get_if<MatMul>(&op)) return std::get_if<DropoutAdd>(&matmul->epilogue);
   const auto* norm = std::get_if<LayerNormBackward>(&op);
-  return norm != nullptr ? &norm->branch : std::get_if<Copy>(&op);
+  return norm != nullptr ? &norm->branch : std::get_if<DropoutAdd>(&op);
 }
 
 // The rate of a matmul or a convolution includes reading its operands and writing its result, but no epilogue.
@@ -31,7 +31,7 @@ double bytes_outside_rate(const Op& op, const Work& work) {
 
 // How many elements get a dropout mask. Attention draws one for each pair of a query and a key that it multiplies.
 double random_draws(const Op& op, double flops) {
-  if (const Copy* copy = copy_of(op)) return copy->dropout.active() ? static_cast<double>(copy->to.size()) : 0;
+  if (const DropoutAdd* copy = copy_of(op)) return copy->dropout.active() ? static_cast<double>(copy->to.size()) : 0;
   const Attention* attention = attention_of(op);
   if (attention == nullptr || !attention->dropout.active()) return 0;
   return flops / static_cast<double>((std::holds_alternative<Attention>(op) ? 4 : 8) * attention->shape.head_dim);

@@ -3,10 +3,10 @@
 #include <fmt/format.h>
 
 #include <map>
-#include <sstream>
 
 #include "lib/base/table.hpp"
 #include "lib/base/units.hpp"
+#include "lib/comm/values.hpp"
 
 namespace vit {
 namespace {
@@ -35,24 +35,10 @@ struct Sum {
 
 }  // namespace
 
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Span, kind, name, start, seconds, flops, bytes, is_call)
+
 Recording collect(const World& world, const std::vector<Span>& own) {
-  std::string text;
-  for (const Span& span : own) {
-    text += fmt::format("{} {} {} {} {} {:d} {}\n", static_cast<int>(span.kind), span.start, span.seconds, span.flops,
-                        span.bytes, span.is_call, span.name);
-  }
-  Recording recording;
-  for (const std::string& lines : world.gather(text)) {
-    std::vector<Span>& spans = recording.emplace_back();
-    std::istringstream stream(lines);
-    Span span{};
-    for (int kind = 0; stream >> kind >> span.start >> span.seconds >> span.flops >> span.bytes >> span.is_call;) {
-      span.kind = static_cast<Span::Kind>(kind);
-      std::getline(stream >> std::ws, span.name);
-      spans.push_back(span);
-    }
-  }
-  return recording;
+  return joined_on_rank_0(world, [&] { return Recording{own}; });
 }
 
 std::string profile_table(const Recording& recording) {

@@ -28,30 +28,19 @@ pid='' signal=''
 trap 'signal=${signal:-USR1}; kill -USR1 "$pid" 2>/dev/null' USR1
 trap 'signal=TERM; kill -USR1 "$pid" 2>/dev/null' TERM
 
-# The run's last line says whether it has saved anything.
-said=$(mktemp) || exit 1
-trap 'rm -f "$said"' EXIT
-exec 3> >(trap '' USR1 TERM && exec tee -p "$said")
-copier=$!
+# A run that stops with new steps saved creates this file. Rank 0 is on this node.
+signs=$(mktemp -d) || exit 1
+trap 'rm -rf "$signs"' EXIT
+export VIT_TRAIN_SAVED_FILE=$signs/saved
 
-"${launch[@]}" "${VIT_TRAIN:-build/vit_train}" "$@" >&3 3>&- &
+"${launch[@]}" "${VIT_TRAIN:-build/vit_train}" "$@" &
 pid=$!
-exec 3>&-
 while kill -0 "$pid" 2>/dev/null; do wait "$pid"; done # a trap ends a wait early
 wait "$pid"
 status=$?
-while kill -0 "$copier" 2>/dev/null; do wait "$copier"; done
-
-has_saved() {
-  if ((status == 3)); then
-    ! grep -q 'stopped on .*, which was saved earlier' "$said"
-  else # srun may kill the last ranks as they leave
-    ((status > 128)) && grep -q 'stopped on .*, which is saved in' "$said"
-  fi
-}
 
 # TERM is a cancellation, or a pre-emption that SLURM requeues itself.
-if [[ $signal != TERM ]] && has_saved; then
+if [[ $signal != TERM && -e $VIT_TRAIN_SAVED_FILE ]]; then
   echo "requeueing job $SLURM_JOB_ID"
   scontrol requeue "$SLURM_JOB_ID"
 elif [[ $signal == USR1 && $status != 0 ]]; then

@@ -3,6 +3,7 @@
 import json
 import math
 import shutil
+import shutil
 
 from harness import Case, list_checkpoints, read_metrics, read_model, read_tree
 from test_pretrained import read_json, read_tensors
@@ -27,8 +28,24 @@ class Resuming(Case):
                 losses = (read_metrics(self.folder / run, "eval")[-1]["loss"] for run in (name, name + "_split"))
                 self.assertTrue(math.isclose(*losses, abs_tol=1e-4))
 
-        manifest = read_json(self.folder / "frozen/checkpoints/step-00000005/manifest.json")
-        self.assertEqual(manifest["parameters"]["vit.embeddings.cls_token"]["slots"], ["weight"])
+    def test_frozen_weights_are_stored_once_and_exported_as_they_came(self):
+        def tensor(run, name="vit.encoder.layer.0.output.dense.weight"):
+            header, data = read_model(self.folder / run)
+            return data[slice(*header[name]["data_offsets"])]
+
+        self.train("base")
+        job = ["model={init_from: base, freeze_layers: 1}", "precision=bf16", "checkpoint.every_steps=1"]
+        self.train("run", *job, "parallel.tp_size=2", ranks=2)
+        wanted = tensor("base")
+        shutil.rmtree(self.folder / "base")
+        self.train("run", *job, "train.max_steps=4")
+        self.assertEqual(tensor("run"), wanted)
+        parts = list(self.folder.glob("run/checkpoints/step-*/frozen/part-00000.bin"))
+        self.assertEqual((len(parts), len({part.stat().st_ino for part in parts})), (2, 1))
+
+        shutil.copytree(parts[0].parents[1], self.folder / "alone")
+        self.vit_train("export", "--model", "alone", "--output", "copy/model")
+        self.assertEqual(tensor("copy"), wanted)
 
     def test_keys_that_contradict_each_other_are_refused(self):
         for setting, cause in [

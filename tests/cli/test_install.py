@@ -11,6 +11,7 @@ CARRIED = {
         "configs/**/*.yaml",
         "configs/schema.json",
         "scripts/download_*.sh",
+        "scripts/conversations.py",
         "scripts/tokenize_text.py",
         "scripts/slurm/?pu_*.sh",
     ],

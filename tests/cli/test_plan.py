@@ -102,7 +102,7 @@ class Plan(Case):
     def test_speed_is_given_in_samples_peak_and_epochs(self):
         job = ["parallel={machine: h100, recompute: false}", "precision=bf16", "train.batch_size=300"]
         one = self.plan(1, *job)["layouts"][0]
-        answer = self.plan(4, *job, flags=["--train-images", 3_000_299])
+        answer = self.plan(4, *job, flags=["--train-samples", 3_000_299])
         self.assertEqual(answer["train_images"], 3_000_299)
         for layout in [*answer["layouts"], self.plan(4, *job, "parallel.recompute=true")["layouts"][0]]:
             seconds = layout["step_seconds"]

@@ -67,10 +67,10 @@ TEST_CASE("collectives are right, and send the bytes that they count", "[.][16 r
     check_collectives(members, 2);
     check_collectives(members, Index{2} * members);
     check_collectives(members, 70, 4);
-    world().together([] {});
+    world().run_or_fail_on_all_ranks([] {});
   }
   for (const int members : {2, 3, 10}) check_collectives(members, 250'006);  // five chunks, which differ in length
-  world().together([] {});
+  world().run_or_fail_on_all_ranks([] {});
 }
 
 TEST_CASE("small collectives on 16 ranks take a ring's bytes, in two rounds each way", "[.][16 ranks]") {
@@ -128,7 +128,7 @@ TEST_CASE("a team adds 16-bit floats in f32, and rounds once", "[.][16 ranks]") 
     Group(kMembers, world().rank(), transport.get()).run(all_reduce(view(halves, 1, dtype)));
     CHECK(halves == narrowed(std::vector(kCount, large + kMembers - 1), dtype));
   }
-  world().together([] {});
+  world().run_or_fail_on_all_ranks([] {});
 }
 
 TEST_CASE("a device's 16-bit sums are right, with even and uneven pieces", "[.][16 ranks]") {
@@ -157,7 +157,7 @@ TEST_CASE("a device's 16-bit sums are right, with even and uneven pieces", "[.][
       }
     }
   }
-  world().together([] {});
+  world().run_or_fail_on_all_ranks([] {});
 }
 
 TEST_CASE("collectives that are under way together finish, in whatever order each rank waits", "[.][16 ranks]") {
@@ -179,7 +179,7 @@ TEST_CASE("collectives that are under way together finish, in whatever order eac
       CHECK(count_wrong(collectives[i], kMembers, world().rank()) == 0);
     }
   }
-  world().together([] {});
+  world().run_or_fail_on_all_ranks([] {});
 }
 
 TEST_CASE("a long message arrives as chunks", "[.][16 ranks]") {
@@ -203,7 +203,7 @@ TEST_CASE("a long message arrives as chunks", "[.][16 ranks]") {
     world().rank() == 0 ? world().send(1, values, 7) : world().receive(0, values, 7);
     CHECK(values == sent);
   }
-  world().together([] {});
+  world().run_or_fail_on_all_ranks([] {});
 }
 
 // It takes 2 GiB a rank, so ctest leaves it out: mpirun -np 2 vit_tests '[past 2^31]'

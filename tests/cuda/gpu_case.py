@@ -94,7 +94,9 @@ class GpuCase(Case):
             for theirs in read_metrics(wanted, event):
                 ours = lines[theirs["step"]]
                 for field in fields:
-                    self.assertLess(abs(ours[field] / theirs[field] - 1), tolerance, f"{field} of {ours}, not {theirs}")
+                    # A loss is a mean over rows whose roundings are independent, so it is off by less than one of them.
+                    bound = max(2e-4, tolerance / (32 if field == "loss" else 4))
+                    self.assertLess(abs(ours[field] / theirs[field] - 1), bound, f"{field} of {ours}, not {theirs}")
         first, ours, theirs = map(read_weights, [self.on_cpu(*settings, "optimizer.lr=0"), done.folder, wanted])
         updates = {name: math.dist(first[name], theirs[name]) for name in first}
         floor = max(updates.values()) / 100  # a key's bias, for one, has no gradient but rounding

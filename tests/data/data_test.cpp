@@ -16,6 +16,17 @@
 namespace vit::test {
 namespace {
 
+struct Sample : Target, Crop {};
+
+std::vector<Sample> samples_of(const Batch& batch) {
+  std::vector<Sample> samples;
+  for (auto record = batch.records.begin(); const Target& target : batch.targets) {
+    samples.push_back({target, {record[0], record[1], record[2], record[3]}});
+    record += 4;
+  }
+  return samples;
+}
+
 std::string record(int label) { return static_cast<char>(label) + std::string(3072, static_cast<char>(100 + label)); }
 
 // Each file has one record, and its label is the file's number.
@@ -24,8 +35,8 @@ void write_cifar(const TempFolder& folder) {
   folder.write("test_batch.bin", record(9) + record(0));
 }
 
-Loader loader_of(const Dataset& dataset, const Config& config, Use use, Index parts = 1, Index part = 0) {
-  return {image_batches(dataset, config, use), use, [=](Index size) {
+Loader loader_of(const Dataset& dataset, const Config& config, Phase phase, Index parts = 1, Index part = 0) {
+  return {image_batches(dataset, config, phase), phase, [=](Index size) {
             return BatchNeeds{Range{0, size}.share(parts, part), {Range{0, size}.share(parts, part)}};
           }};
 }
@@ -70,17 +81,17 @@ TEST_CASE("a faulty file is named", "[data]") {
 
 TEST_CASE("an epoch has each image once, in an order of its own", "[data]") {
   const ImageSplits data = generate_images(32, 1000, 103);  // so that a label is an index
-  const auto labels = [&](const std::string& words, Index epoch, Use use = Use::training) {
+  const auto labels = [&](const std::string& words, Index epoch, Phase phase = Phase::training) {
     const Config config = config_of("train.batch_size=10 " + words);
-    Loader loader = loader_of(*data.train, config, use);
+    Loader loader = loader_of(*data.train, config, phase);
     std::vector<int> seen;
     for (Index i = 0; i < loader.batches_per_epoch(); ++i) {
-      for (const Sample& sample : loader.get(epoch * loader.batches_per_epoch() + i).samples)
+      for (const Sample& sample : samples_of(loader.get(epoch * loader.batches_per_epoch() + i)))
         seen.push_back(sample.label);
     }
     return seen;
   };
-  const std::vector<int> in_order = labels("", 0, Use::evaluation);
+  const std::vector<int> in_order = labels("", 0, Phase::evaluation);
   const std::vector<int> shuffled = labels("data.drop_last=false", 0);
   CHECK(in_order.size() == 103);
   CHECK(std::is_sorted(in_order.begin(), in_order.end()));
@@ -95,25 +106,26 @@ TEST_CASE("an epoch has each image once, in an order of its own", "[data]") {
 TEST_CASE("crops and flips cover their range, and a share of a batch is that part of the whole", "[data]") {
   const ImageSplits data = generate_images(32, 10, 400);
   const Config config = config_of("train.batch_size=200");
-  const Batch whole = loader_of(*data.train, config, Use::training).get(1);
-  const Batch half = loader_of(*data.train, config, Use::training, 2, 1).get(1);
+  const Batch whole = loader_of(*data.train, config, Phase::training).get(1);
+  const Batch half = loader_of(*data.train, config, Phase::training, 2, 1).get(1);
   CHECK(std::equal(half.inputs.rbegin(), half.inputs.rend(), whole.inputs.rbegin()));
   std::set<int> shifts;
   std::set<int> flips;
   for (std::size_t i = 0; i < 100; ++i) {
-    CHECK(half.samples[i].shift_y == whole.samples[100 + i].shift_y);
-    shifts.insert(half.samples[i].shift_x);
-    flips.insert(half.samples[i].flip);
+    CHECK(samples_of(half)[i].shift_y == samples_of(whole)[100 + i].shift_y);
+    shifts.insert(samples_of(half)[i].shift_x);
+    flips.insert(samples_of(half)[i].flip);
   }
   CHECK(shifts == std::set{-4, -3, -2, -1, 0, 1, 2, 3, 4});
   CHECK(flips == std::set{0, 1});
   shifts.clear();
   const Config narrow = config_of("train.batch_size=200 data.crop_padding=1");
-  const Batch shifted = loader_of(*data.train, narrow, Use::training).get(1);
-  for (const Sample& sample : shifted.samples) shifts.insert({sample.shift_x, sample.shift_y});
+  const Batch shifted = loader_of(*data.train, narrow, Phase::training).get(1);
+  for (const Sample& sample : samples_of(shifted)) shifts.insert({sample.shift_x, sample.shift_y});
   CHECK(shifts == std::set{-1, 0, 1});
-  const Batch scored = loader_of(*data.train, config, Use::evaluation).get(0);
-  for (const Sample& sample : scored.samples) CHECK((sample.shift_x == 0 && sample.shift_y == 0 && sample.flip == 0));
+  const Batch scored = loader_of(*data.train, config, Phase::evaluation).get(0);
+  for (const Sample& sample : samples_of(scored))
+    CHECK((sample.shift_x == 0 && sample.shift_y == 0 && sample.flip == 0));
 }
 
 TEST_CASE("decoding, resizing and RandAugment's operations give Pillow's bytes", "[data]") {
@@ -162,7 +174,7 @@ std::pair<Box, Index> changed(const Batch& batch, const Sample& sample) {
   Box box{{32, 0}, {32, 0}};
   Index count = 0;
   for (Index i = 0; i < 3072; ++i) {
-    if (std::cmp_equal(batch.inputs[Index{sample.input} * 3072 + i], sample.label)) continue;
+    if (std::cmp_equal(batch.inputs[Index{sample.image} * 3072 + i], sample.label)) continue;
     const auto widen = [](Range range, Index at) {
       return Range{std::min(range.begin, at), std::max(range.end, at + 1)};
     };
@@ -175,12 +187,12 @@ std::pair<Box, Index> changed(const Batch& batch, const Sample& sample) {
 TEST_CASE("a mixed image has as much of its partner as its target has", "[data]") {
   const Flat flat;
   const Config config = config_of("train.batch_size=249 data.augment=[mixup,cutmix]");
-  const Batch batch = loader_of(flat, config, Use::training).get(0);
+  const Batch batch = loader_of(flat, config, Phase::training).get(0);
   int boxes = 0;
   for (int position = 0; position < 249; ++position) {
-    const Sample& sample = batch.samples[position];
-    if (sample.other_share > 0) CHECK(sample.other_label == batch.samples[248 - position].label);
-    const std::uint8_t* pixels = &batch.inputs[Index{sample.input} * 3072];
+    const Sample sample = samples_of(batch)[position];
+    if (sample.other_share > 0) CHECK(sample.other_label == samples_of(batch)[248 - position].label);
+    const std::uint8_t* pixels = &batch.inputs[Index{sample.image} * 3072];
     const auto [box, count] = changed(batch, sample);
     if (count == 0 || count == 3072) {
       CHECK(std::abs(pixels[0] - std::lerp(sample.label, sample.other_label, sample.other_share)) < 0.51);
@@ -191,7 +203,7 @@ TEST_CASE("a mixed image has as much of its partner as its target has", "[data]"
     CHECK(count == std::count(pixels, pixels + 3072, sample.other_label));
     CHECK(static_cast<float>(count) == sample.other_share * 3072);
   }
-  CHECK(batch.samples[124].other_share == 0);
+  CHECK(samples_of(batch)[124].other_share == 0);
   CHECK(std::abs(boxes - 124) < 30);
 }
 
@@ -215,15 +227,15 @@ TEST_CASE("mixup's share has the moments of its Beta distribution", "[data]") {
 TEST_CASE("erasing fills one box with noise, as often as it is told to", "[data]") {
   const Flat flat;
   const Config config = config_of("train.batch_size=250 data.augment=[erase] data.erase_prob=0.6");
-  const Batch batch = loader_of(flat, config, Use::training).get(0);
+  const Batch batch = loader_of(flat, config, Phase::training).get(0);
   int erased = 0;
-  for (const Sample& sample : batch.samples) {
+  for (const Sample& sample : samples_of(batch)) {
     const auto [box, count] = changed(batch, sample);
     if (count == 0) continue;
     ++erased;
     const Index area = box.y.size() * box.x.size();
     CHECK((area >= 15 && area <= 365 && 10 * count > 27 * area));  // 2% to a third, with the sides rounded
-    const auto image = batch.inputs.begin() + Index{sample.input} * 3072;
+    const auto image = batch.inputs.begin() + Index{sample.image} * 3072;
     CHECK(std::set(image, image + 3072).size() > 30);
   }
   CHECK(std::abs(erased - 150) < 25);
@@ -233,14 +245,14 @@ TEST_CASE("RandAugment leaves an image alone when it skips both operations", "[d
   const ImageSplits data = generate_images(32, 10, 400);
   const Config config = config_of("train.batch_size=400 data.augment=[rand_augment]");
   const Config plain = config_of("train.batch_size=400 data.augment=[]");
-  const Batch got = loader_of(*data.train, config, Use::training).get(0);
-  const Batch stored = loader_of(*data.train, plain, Use::training).get(0);
+  const Batch got = loader_of(*data.train, config, Phase::training).get(0);
+  const Batch stored = loader_of(*data.train, plain, Phase::training).get(0);
   int same = 0;
   for (Index i = 0; i < 400; ++i)
     same += std::equal(&got.inputs[i * 3072], &got.inputs[i * 3072] + 3072, &stored.inputs[i * 3072]) ? 1 : 0;
   CHECK(std::abs(same - 100) < 30);
-  CHECK(loader_of(*data.train, config, Use::evaluation).get(0).inputs ==
-        loader_of(*data.train, plain, Use::evaluation).get(0).inputs);
+  CHECK(loader_of(*data.train, config, Phase::evaluation).get(0).inputs ==
+        loader_of(*data.train, plain, Phase::evaluation).get(0).inputs);
 }
 
 TEST_CASE("the host crops and flips as the backend does", "[data]") {
@@ -248,16 +260,16 @@ TEST_CASE("the host crops and flips as the backend does", "[data]") {
   const std::string words = "model.image_size=40 train.batch_size=20 ";
   const Config plain = config_of(words);
   const Config config = config_of(words + "data.augment=[crop,flip,erase] data.erase_prob=0");
-  Batch stored = loader_of(*data.train, plain, Use::training).get(3);
-  const Batch got = loader_of(*data.train, config, Use::training).get(3);
+  Batch stored = loader_of(*data.train, plain, Phase::training).get(3);
+  const Batch got = loader_of(*data.train, config, Phase::training).get(3);
   ExtractPatches op{.image_size = 40};
   op.images = {reinterpret_cast<std::byte*>(stored.inputs.data()), DType::u8, 20, 4800};
   std::vector<std::uint8_t> wanted;
-  for (const Sample& sample : stored.samples) {
+  for (const Sample& sample : samples_of(stored)) {
     for (Index i = 0; i < 4800; ++i) wanted.push_back(image_byte(op, sample, i / 1600, i / 40 % 40, i % 40));
   }
   CHECK((got.inputs == wanted));
-  for (const Sample& sample : got.samples) CHECK((sample.shift_x == 0 && sample.shift_y == 0 && sample.flip == 0));
+  for (const Sample& sample : samples_of(got)) CHECK((sample.shift_x == 0 && sample.shift_y == 0 && sample.flip == 0));
 }
 
 TEST_CASE("a random resized crop lies in the image, and covers its range of areas and shapes", "[data]") {
@@ -294,21 +306,21 @@ TEST_CASE("a JPEG that is decoded at a smaller scale gives nearly the same pixel
 TEST_CASE("class weights have a mean of 1 over the whole batch, whichever part a rank has", "[data]") {
   const ImageSplits data = generate_images(32, 2, 6);  // whose labels alternate
   const Config config = config_of("train.batch_size=6 data.shuffle=false train.class_weights=[1,3]");
-  const Batch batch = loader_of(*data.train, config, Use::training, 2, 1).get(0);
-  for (const Sample& sample : batch.samples) CHECK(sample.weight == (sample.label == 0 ? 0.5 : 1.5));
-  CHECK(loader_of(*data.train, config, Use::evaluation).get(0).samples[1].weight == 1);
+  const Batch batch = loader_of(*data.train, config, Phase::training, 2, 1).get(0);
+  for (const Sample& sample : samples_of(batch)) CHECK(sample.weight == (sample.label == 0 ? 0.5 : 1.5));
+  CHECK(loader_of(*data.train, config, Phase::evaluation).get(0).targets[1].weight == 1);
 
   const ImageSplits uneven = generate_images(32, 2, 3);
   const Config balanced = config_of("train.batch_size=3 model.num_labels=2 train.class_weights=balanced");
-  const Batch all = loader_of(*uneven.train, balanced, Use::training).get(0);
-  for (const Sample& sample : all.samples) CHECK(sample.weight == (sample.label == 0 ? 0.75 : 1.5));
+  const Batch all = loader_of(*uneven.train, balanced, Phase::training).get(0);
+  for (const Sample& sample : samples_of(all)) CHECK(sample.weight == (sample.label == 0 ? 0.75 : 1.5));
 }
 
 TEST_CASE("a rank reads only its own images and their partners", "[data]") {
   for (const auto& [augment, parts, reads] : {std::tuple{"[erase]", 4, 10}, {"[mixup]", 4, 20}, {"[mixup]", 1, 40}}) {
     const Flat flat;
     const Config config = config_of(std::string("train.batch_size=40 data.augment=") + augment);
-    loader_of(flat, config, Use::training, parts, 0).get(0);
+    loader_of(flat, config, Phase::training, parts, 0).get(0);
     CHECK(flat.reads == 2 * reads);  // the next batch too
   }
 }

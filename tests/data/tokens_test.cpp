@@ -13,6 +13,8 @@
 namespace vit::test {
 namespace {
 
+enum class Field : std::uint8_t { input, label };
+
 namespace fs = std::filesystem;
 using namespace std::string_literals;
 using Tokens = std::vector<Index>;
@@ -68,35 +70,36 @@ struct Corpus : TempFolder {
     return write(name, bytes);
   }
 
-  std::string open(const std::string& words = "", Use use = Use::training, bool is_own = false) {
+  std::string open(const std::string& words = "", Phase phase = Phase::training, bool is_own = false) {
     std::vector<std::string> overrides{"data.path=" + path(), "data.sequence_length=4", "train.batch_size=2",
                                        "data.shuffle=false"};
     std::istringstream stream(words);
     for (std::string word; stream >> word;) overrides.push_back(word);
     config = given_config(std::nullopt, overrides);
     if (config.model.init_from) config.given.erase("model.vocab_size");  // as if its folder had set that
-    data = next_token_prediction().open(config, {use, {config.model.init_from.value_or("")}, is_own}, world());
+    data = next_token_prediction().open(config, {phase, {config.model.init_from.value_or("")}, is_own}, world());
     config = with_listing(config, data->listing());
     return data->listing().summary.substr(0, data->listing().summary.find(';'));
   }
 
   // With the folder's path left out.
-  std::string error(const std::string& words = "", Use use = Use::training) {
-    std::string message = input_error([&] { open(words, use); });
+  std::string error(const std::string& words = "", Phase phase = Phase::training) {
+    std::string message = input_error([&] { open(words, phase); });
     while (has(message, path() + "/")) message.erase(message.find(path() + "/"), path().size() + 1);
     return message;
   }
 
-  std::unique_ptr<BatchSource> batches(Use use = Use::training) const { return data->batches(config, use, 1); }
+  std::unique_ptr<BatchSource> batches(Phase phase = Phase::training) const { return data->batches(config, phase, 1); }
 
-  Tokens epoch(Use use, std::int32_t Sample::*field = &Sample::input, Index number = 0) const {
-    const auto source = batches(use);
+  Tokens epoch(Phase phase, Field field = Field::input, Index number = 0) const {
+    const auto source = batches(phase);
     Tokens tokens;
     for (Index i = 0; i < source->batches_per_epoch(); ++i) {
       Batch batch;
       const auto all = [&](Index size) { return BatchNeeds{{0, size}, {}, {0, config.sequence_length()}}; };
       source->read(number * source->batches_per_epoch() + i, all, batch);
-      for (const Sample& sample : batch.samples) tokens.push_back(sample.*field);
+      for (std::size_t row = 0; row < batch.targets.size(); ++row)
+        tokens.push_back(field == Field::input ? batch.records[row] : batch.targets[row].label);
     }
     return tokens;
   }
@@ -110,8 +113,8 @@ TEST_CASE("every format gives the same tokens", "[data][tokens]") {
     if (!index.empty()) corpus.write("a.idx", index);
     for (const std::string& path : {corpus.path(), corpus.path() + "/" + (index.empty() ? name : "a")}) {
       CHECK(corpus.open("data.path=" + path) == "36 training and 4 validation tokens");
-      CHECK(corpus.epoch(Use::training) == counting(65, 32));
-      CHECK(corpus.epoch(Use::training, &Sample::label) == counting(66, 32));
+      CHECK(corpus.epoch(Phase::training) == counting(65, 32));
+      CHECK(corpus.epoch(Phase::training, Field::label) == counting(66, 32));
       CHECK(corpus.config.model.vocab_size == (name == "a.TXT" || name == "wiki_00" ? 256 : 105));
     }
   };
@@ -148,7 +151,7 @@ TEST_CASE("the width of bare tokens is right, or refused until it is given", "[d
     corpus.write("a.bin", packed(tokens, width));
     CHECK(has(corpus.error(), "a.bin: its tokens may not have 16 bits"));
     corpus.open("data.token_bits=" + std::to_string(8 * width));
-    CHECK(corpus.epoch(Use::training)[5] == tokens[5]);
+    CHECK(corpus.epoch(Phase::training)[5] == tokens[5]);
   }
 }
 
@@ -176,10 +179,10 @@ TEST_CASE("a split that is asked for is never replaced, and eval scores all of n
   const std::string train = "data.path=" + corpus.write("train.txt", std::string(100, 'a'));
   const std::string val = " data.eval_split=val";
   const std::string test = " data.eval_split=test";
-  CHECK(corpus.open("", Use::evaluation) == "100 test tokens");
-  CHECK(corpus.open("", Use::evaluation, true) == "10 validation tokens");
+  CHECK(corpus.open("", Phase::evaluation) == "100 test tokens");
+  CHECK(corpus.open("", Phase::evaluation, true) == "10 validation tokens");
   CHECK(has(corpus.error(test), "data.eval_split is test"));
-  CHECK(has(corpus.error(train + test, Use::evaluation), "has no file of that split"));
+  CHECK(has(corpus.error(train + test, Phase::evaluation), "has no file of that split"));
 
   corpus.write("test.txt", std::string(30, 'a'));
   CHECK(corpus.open() == "100 training and 30 test tokens");
@@ -188,13 +191,13 @@ TEST_CASE("a split that is asked for is never replaced, and eval scores all of n
 
   const std::string alone = "data.path=" + corpus.write("val.txt", std::string(20, 'a'));
   CHECK(corpus.open() == "100 training and 20 validation tokens");
-  CHECK(corpus.open("", Use::evaluation) == "20 validation tokens");
-  CHECK(corpus.open(test, Use::evaluation) == "30 test tokens");
-  CHECK(corpus.open(train, Use::evaluation) == "100 test tokens");
-  CHECK(corpus.open(alone, Use::evaluation) == "20 validation tokens");
-  CHECK(has(corpus.error(alone + test, Use::evaluation), "has no file of that split"));
+  CHECK(corpus.open("", Phase::evaluation) == "20 validation tokens");
+  CHECK(corpus.open(test, Phase::evaluation) == "30 test tokens");
+  CHECK(corpus.open(train, Phase::evaluation) == "100 test tokens");
+  CHECK(corpus.open(alone, Phase::evaluation) == "20 validation tokens");
+  CHECK(has(corpus.error(alone + test, Phase::evaluation), "has no file of that split"));
 
-  corpus.open(alone + " data.sequence_length=1000", Use::evaluation);
+  corpus.open(alone + " data.sequence_length=1000", Phase::evaluation);
   CHECK(corpus.config.sequence_length() == 19);
   CHECK(corpus.config.train.batch_size == 1);
 }
@@ -208,7 +211,7 @@ TEST_CASE("all of a text must be UTF-8, wherever the blocks of its read end", "[
   for (const char* end : {"caf\xE9\n", "\x93so\x94", "\xE8\xAF"}) {
     corpus.write("a.txt", std::string((4 << 20) + 8, 'a') + "\n" + end);
     CHECK(has(corpus.error(), "a.txt: the line at byte 4194313 is not UTF-8"));
-    CHECK(has(corpus.error("", Use::evaluation), "is not UTF-8"));
+    CHECK(has(corpus.error("", Phase::evaluation), "is not UTF-8"));
   }
 }
 
@@ -223,13 +226,13 @@ TEST_CASE("a split's files are one stream, of which few files are open", "[data]
   const auto open_files = [] { return std::distance(fs::directory_iterator("/proc/self/fd"), {}); };
   const auto before = open_files();
   CHECK(corpus.open() == "600 training and 3 validation tokens");
-  CHECK(corpus.epoch(Use::training) == counting(0, 592));
+  CHECK(corpus.epoch(Phase::training) == counting(0, 592));
   CHECK(open_files() - before < 40);
   CHECK(corpus.config.quote("model.vocab_size") ==
         "model.vocab_size is 641 (the largest token of " + corpus.path() + ")");
 
   const std::string changed = corpus.write("web_train_1100.bin", packed({1}));
-  CHECK(has(input_error([&] { corpus.epoch(Use::training); }), changed + ": the file is cut short"));
+  CHECK(has(input_error([&] { corpus.epoch(Phase::training); }), changed + ": the file is cut short"));
 }
 
 TEST_CASE("evaluation scores every target once, and training drops what is short", "[data][tokens]") {
@@ -237,18 +240,18 @@ TEST_CASE("evaluation scores every target once, and training drops what is short
   corpus.write("train.bin", packed(counting(1, 16)));
   corpus.write("val.bin", packed(counting(1, 11)));
   corpus.open("data.shuffle=true");
-  CHECK(corpus.batches(Use::evaluation)->targets() == 10);
-  CHECK(corpus.epoch(Use::evaluation) == Tokens{1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 0, 0});
-  CHECK(corpus.epoch(Use::evaluation, &Sample::label) == Tokens{2, 3, 4, 5, 6, 7, 8, 9, 10, 11, kNoLabel, kNoLabel});
+  CHECK(corpus.batches(Phase::evaluation)->targets() == 10);
+  CHECK(corpus.epoch(Phase::evaluation) == Tokens{1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 0, 0});
+  CHECK(corpus.epoch(Phase::evaluation, Field::label) == Tokens{2, 3, 4, 5, 6, 7, 8, 9, 10, 11, kNoLabel, kNoLabel});
   CHECK(corpus.batches()->targets() == 12);
   CHECK(corpus.batches()->batches_per_epoch() == 1);
   corpus.open("data.drop_last=false");
-  CHECK(corpus.epoch(Use::training) == counting(1, 12));
+  CHECK(corpus.epoch(Phase::training) == counting(1, 12));
 
   corpus.open();
   const auto labels = [&](Index number, Range samples, Range tokens) {
     Batch batch;
-    corpus.batches(Use::evaluation)
+    corpus.batches(Phase::evaluation)
         ->read(
             number,
             [&](Index) {
@@ -256,7 +259,7 @@ TEST_CASE("evaluation scores every target once, and training drops what is short
             },
             batch);
     Tokens found;
-    for (const Sample& sample : batch.samples) found.push_back(sample.label);
+    for (const Target& target : batch.targets) found.push_back(target.label);
     return found;
   };
   CHECK(labels(0, {0, 2}, {1, 3}) == Tokens{3, 4, 7, 8});
@@ -271,7 +274,7 @@ TEST_CASE("the end of a single file is held out as nanoGPT does it", "[data][tok
   const std::string path = corpus.write("val.txt", std::string(1'115'394, 'a'));
   CHECK(corpus.open("data.path=" + path) == "1,003,854 training and 111,540 validation tokens");
   corpus.write("val.txt", std::string(1000, 'a'));
-  CHECK(corpus.open("data.val_fraction=0.9 data.path=" + path, Use::evaluation, true) == "900 validation tokens");
+  CHECK(corpus.open("data.val_fraction=0.9 data.path=" + path, Phase::evaluation, true) == "900 validation tokens");
 }
 
 TEST_CASE("a permutation is one, at every size", "[data][tokens]") {
@@ -307,7 +310,7 @@ TEST_CASE("each epoch and each seed shuffles whole samples anew", "[data][tokens
   for (const char* seed : {"seed=1", "seed=2", "seed=1"}) {
     corpus.open("data.shuffle=true "s + seed);
     for (const Index epoch : {1, 0}) {
-      Tokens inputs = corpus.epoch(Use::training, &Sample::input, epoch);
+      Tokens inputs = corpus.epoch(Phase::training, Field::input, epoch);
       orders.insert(inputs);
       CHECK(Tokens(inputs.begin() + 4, inputs.begin() + 8) == counting(inputs[4] / 4 * 4, 4));
       std::ranges::sort(inputs);
@@ -507,14 +510,14 @@ TEST_CASE("generated tokens mostly follow from the one before", "[data][tokens]"
   corpus.open("data.source=generated");
   CHECK(corpus.config.model.vocab_size == 256);
   CHECK(next_token_prediction().known_train_samples(corpus.config) == 2 * corpus.batches()->batches_per_epoch());
-  const Tokens inputs = corpus.epoch(Use::training);
-  const Tokens labels = corpus.epoch(Use::training, &Sample::label);
+  const Tokens inputs = corpus.epoch(Phase::training);
+  const Tokens labels = corpus.epoch(Phase::training, Field::label);
   Index next = 0;
   for (std::size_t i = 0; i < inputs.size(); ++i) next += labels[i] == (inputs[i] + 1) % 256 ? 1 : 0;
   CHECK(next > 4 * kGeneratedSamples * 9 / 10);
   for (const Index size : {7, 50257}) {
     corpus.open("data.source=generated model.vocab_size=" + std::to_string(size));
-    CHECK(std::ranges::max(corpus.epoch(Use::training)) >= size * 99 / 100);
+    CHECK(std::ranges::max(corpus.epoch(Phase::training)) >= size * 99 / 100);
   }
 }
 

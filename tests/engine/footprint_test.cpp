@@ -136,5 +136,16 @@ TEST_CASE("microbatches are sliced only where activations can travel during comp
   CHECK(slices("tp_size=4 num_slices=3", {}) == 3);
 }
 
+TEST_CASE("a frozen weight takes 2 bytes in bf16, and has no gradient or optimizer state", "[engine]") {
+  for (const std::string layout : {"", "sharding_size=2 sharding_stage=1"}) {
+    const Job job = job_of("precision=bf16 model.freeze_layers=all " + layout);
+    const Footprint bytes = dry_run(job, 0);
+    const Index count = count_parameters(job);
+    CHECK(bytes.parameters > 2 * count);
+    CHECK(bytes.parameters < 2 * count + count / 8);  // the vectors stay in f32
+    CHECK(bytes.gradients + bytes.optimizer < count / 50);
+  }
+}
+
 }  // namespace
 }  // namespace vit::test

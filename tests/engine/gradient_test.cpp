@@ -16,7 +16,7 @@ TEST_CASE("every gradient matches finite differences of the loss", "[engine]") {
     Launch launch(job, world(), {});
     Worker& worker = launch.worker();
     Parameters& parameters = worker.context().parameters;
-    const Batch batch = launch.loader(Use::training).get(0);
+    const Batch batch = launch.loader(Phase::training).get(0);
     worker.step(batch, 1, 0.5);  // so that no bias is zero and no gain is one
     std::vector<std::vector<float>> grads;
     worker.step(batch, 2, 0, [&] {
@@ -51,7 +51,7 @@ TEST_CASE("an fp16 step that overflows is repeated at half the scale", "[engine]
     const Job job =
         open_job(awkward() + "train.batch_size=1 model.initializer_range=0.02 precision=" + precision, world());
     Launch launch(job, world(), {});
-    Loader loader = launch.loader(Use::training);
+    Loader loader = launch.loader(Phase::training);
     launch.worker().step(loader.get(0), 1, 0.001, [&] { ++attempts; });
     CHECK(launch.worker().loss_scale().value() == (precision == "fp16" ? std::ldexp(1.0, 17 - attempts) : 1));
     return launch.worker().step(loader.get(1), 2, 0.001);
@@ -68,8 +68,9 @@ TEST_CASE("equal images get different dropout masks", "[engine]") {
   const auto losses = [](const std::string& words) {
     const Job job = open_job(awkward() + words, world());
     Launch launch(job, world(), {});
-    Batch batch = launch.loader(Use::training).get(0);
-    std::fill(batch.samples.begin(), batch.samples.end(), batch.samples[0]);
+    Batch batch = launch.loader(Phase::training).get(0);
+    std::ranges::fill(batch.targets, Target(batch.targets[0]));
+    std::ranges::fill(batch.records, 0);  // the first image, as it is stored
     const double all = launch.worker().step(batch, 1, 0).loss / static_cast<double>(batch.size);
     batch.size = 1;
     return std::abs(all - launch.worker().step(batch, 1, 0).loss);

@@ -280,7 +280,7 @@ TEST_CASE("attention over blocks of keys merges into attention over all, and so 
         Qkv terms = on_keys(all.d_qkv, op.shape.keys);
         terms.q = {bench.blank(d_q.rows, d_q.cols, DType::f32), 0, r.shape.group * r.shape.head_dim};
         bench.run(AttentionBackward{op, all.d_out, terms});
-        bench.run(Copy{.from = terms.q.tensor, .to = d_q, .plus = d_q});
+        bench.run(DropoutAdd{.from = terms.q.tensor, .to = d_q, .plus = d_q});
       }
       const double slack = slack_for(bench, r.shape, 1e-5);
       CHECK(bench.error(d_q, r.d_q, slack) <= 1);

@@ -51,6 +51,10 @@ class Bench {
   Tensor blank(Index rows, Index cols, DType dtype);
   Matrix get(const Tensor& tensor);
 
+  Tensor put_ints(const std::vector<std::int32_t>& values) {
+    return {put_raw(values).data, DType::i32, 1, std::ssize(values)};
+  }
+
   template <class T>
   Tensor put_raw(const std::vector<T>& values) {
     const Tensor tensor = storage_.take(std::ssize(values), sizeof(T), DType::u8);

@@ -39,7 +39,7 @@ TEST_CASE("dropout follows the global position", "[kernels]") {
     const Matrix x = bench.random(600, 37);
     Matrix wanted = bench.random(600, 37);
     const Tensor stream = bench.put(wanted, DType::f32);
-    bench.run(Copy{bench.put(x), stream, stream, dropout, {5, {2, 5}, 9, 11, 61}});
+    bench.run(DropoutAdd{bench.put(x), stream, stream, dropout, {5, {2, 5}, 9, 11, 61}});
     double dropped = 0;
     for (Index r = 0; r < x.rows; ++r) {
       for (Index c = 0; c < x.cols; ++c) {
@@ -62,7 +62,7 @@ TEST_CASE("stochastic depth drops whole samples, by their global position", "[ke
       const Matrix x = bench.random(600, 21);
       Matrix wanted = bench.random(600, 21);
       const Tensor stream = bench.put(wanted, DType::f32);
-      bench.run(Copy{bench.put(x), stream, stream, dropout, {5, {2, 5}, 9, 11, 61}, path});
+      bench.run(DropoutAdd{bench.put(x), stream, stream, dropout, {5, {2, 5}, 9, 11, 61}, path});
       double dropped = 0;
       for (Index r = 0; r < x.rows; ++r) {
         const double factor = dropout_factor(path, 7, 5 + r / 3);
@@ -197,9 +197,9 @@ TEST_CASE("patches are cut from the padded, cropped and flipped image", "[kernel
     using Image = std::array<std::uint8_t, std::size_t{3} * 7 * 7>;
     std::vector<Image> images(2);
     for (std::size_t i = 0; i < 2 * sizeof(Image); ++i) images[i / sizeof(Image)][i % sizeof(Image)] = i * 37 % 256;
-    const std::vector<Sample> samples{{.input = 1}, {.input = 0, .shift_x = 2, .shift_y = -1, .flip = 1}};
+    const std::vector<Crop> samples{{.image = 1}, {.image = 0, .shift_x = 2, .shift_y = -1, .flip = 1}};
     const ExtractPatches op{bench.put_raw(images),
-                            bench.put_raw(samples).row<Sample>(0),
+                            bench.put_raw(samples).row<Crop>(0),
                             7,
                             3,
                             {0.1F, 0.2F, 0.3F},
@@ -210,13 +210,13 @@ TEST_CASE("patches are cut from the padded, cropped and flipped image", "[kernel
     bench.run(op);
     Matrix wanted(10, 20);
     for (Index r = 0; r < 10; ++r) {
-      const Sample& sample = samples[r / 5];
+      const Crop& sample = samples[r / 5];
       for (Index c = 0; c < 20 && r % 5 > 0; ++c) {
         const Index channel = (4 + c) / 9;
         const Index out_x = (r % 5 - 1) % 2 * 3 + (4 + c) % 3;
         const Index y = (r % 5 - 1) / 2 * 3 + (4 + c) / 3 % 3 + sample.shift_y;
         const Index x = (sample.flip == 1 ? 6 - out_x : out_x) + sample.shift_x;
-        const double byte = y < 0 || x > 6 ? 0 : images[sample.input][(channel * 7 + y) * 7 + x];
+        const double byte = y < 0 || x > 6 ? 0 : images[sample.image][(channel * 7 + y) * 7 + x];
         wanted(r, c) = (byte / 255 - op.mean[channel]) / op.std[channel];
       }
     }

@@ -80,7 +80,7 @@ void check_residual(Bench& bench, ExactMatMul matmul, float probability) {
   const Dropout path{probability, {42, Purpose::mlp_path, 3}, state};
   Matrix wanted = bench.random(matmul.result.rows, matmul.result.cols);
   const Tensor stream = bench.put(wanted, DType::f32);
-  matmul.op.epilogue = Copy{{}, stream, stream, dropout, {5, {2, 5}, 9, 11, 161}, path};
+  matmul.op.epilogue = DropoutAdd{{}, stream, stream, dropout, {5, {2, 5}, 9, 11, 161}, path};
   bench.run(matmul.op);
   for (Index r = 0; r < wanted.rows; ++r) {
     for (Index c = 0; c < wanted.cols; ++c) {

@@ -40,7 +40,7 @@ Dropout dropout_of(Bench& bench, float probability, Purpose purpose) {
 }
 
 // Its draws start at every offset within a call of the generator.
-Copy dropping_into(Bench& bench, const Tensor& to) {
+DropoutAdd dropping_into(Bench& bench, const Tensor& to) {
   return {.to = to,
           .dropout = dropout_of(bench, 0.3F, Purpose::mlp_dropout),
           .offset = {5, {2, 5}, 9, 11, to.cols + 13},
@@ -53,7 +53,7 @@ TEST_CASE("aligned copies between types, GELU and column sums", "[.][gpu]") {
     Results results;
     for (const DType from : {DType::f32, bench.dtype()}) {
       for (const DType to : {DType::f32, bench.dtype()}) {
-        Copy copy = dropping_into(bench, results.emplace_back(random(to)).col_range({8, 32}));
+        DropoutAdd copy = dropping_into(bench, results.emplace_back(random(to)).col_range({8, 32}));
         copy.plus = copy.to;
         bench.run(copy.reading(random(from).col_range({16, 40})));
       }
@@ -103,7 +103,7 @@ TEST_CASE("an MLP's matmuls with their epilogues", "[.][gpu]") {
       const Tensor y = rounded(24, 64);
       const Tensor stream = f32(24, 16);
       const Tensor dropped = f32(24, 16);
-      Copy residual = dropping_into(bench, dropped);
+      DropoutAdd residual = dropping_into(bench, dropped);
       residual.plus = dropped;
       const MatMul up{.a = rounded(24, 16),
                       .b = rounded(16, 64),
@@ -114,7 +114,7 @@ TEST_CASE("an MLP's matmuls with their epilogues", "[.][gpu]") {
                   .b = rounded(64, 16),
                   .out = f32(24, 16),
                   .bias = f32(1, 16),
-                  .epilogue = Copy{.to = stream, .plus = stream}};
+                  .epilogue = DropoutAdd{.to = stream, .plus = stream}};
       const MatMul dx{.a = rounded(24, 16),
                       .b = down.b,
                       .out = rounded(24, 64),
@@ -190,7 +190,7 @@ TEST_CASE("a large matmul whose operands are not aligned runs on padded copies",
                       .b = forward.b,
                       .out = rounded(kRows, k),
                       .transpose_b = true,
-                      .epilogue = Copy{.to = stream, .plus = stream}};
+                      .epilogue = DropoutAdd{.to = stream, .plus = stream}};
       const MatMul dw{
           .a = forward.a, .b = dx.a, .out = f32(k, n), .transpose_a = true, .accumulate = true, .b_sums = f32(1, n)};
       for (const MatMul& op : {forward, dx, dw}) bench.run(op);

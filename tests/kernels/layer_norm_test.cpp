@@ -79,12 +79,13 @@ void check_norm(Bench& bench, NormKind kind, bool has_bias, const std::vector<Ra
   for (const Range& part : parts) {
     const Tensor own = bench.blank(kRows, 2, DType::f32);
     bench.run(LayerNormSums{dy.col_range(part), x_hat.col_range(part), gain.col_range(part), own});
-    bench.run(Copy{.from = own, .to = sums, .plus = sums});
+    bench.run(DropoutAdd{.from = own, .to = sums, .plus = sums});
   }
   const Tensor d_branch = bench.blank(kRows, kCols, bench.dtype());
   const Dropout dropout{0.3F, {42, Purpose::mlp_dropout, 3}, bench.put_raw<StepState>({{.step = 7}}).row<StepState>(0)};
   for (const Range& part : parts) {
-    const Copy branch{.to = d_branch.col_range(part), .dropout = dropout, .offset = {0, {0, 1}, 1, part.begin, kCols}};
+    const DropoutAdd branch{
+        .to = d_branch.col_range(part), .dropout = dropout, .offset = {0, {0, 1}, 1, part.begin, kCols}};
     bench.run(LayerNormBackward{dy.col_range(part), x_hat.col_range(part), inv_std, gain.col_range(part),
                                 split ? sums : Tensor{}, kCols, dx.col_range(part), d_gain.col_range(part),
                                 optional(d_bias, part), branch, kind});

@@ -14,7 +14,7 @@ TEST_CASE("cross-entropy with smoothing and mixed labels, over uneven and empty 
     constexpr Index kClasses = 43;
     Matrix logits = bench.random(kRows, kClasses, 5, 200);  // e^200 overflows f32
     logits(0, 0) = logits(0, 42) = 256;                     // of equal logits, the first class wins
-    std::vector<Sample> samples(kRows);
+    std::vector<Target> samples(kRows);
     Totals wanted;
     Matrix d_logits(kRows, kClasses);
     for (Index r = 0; r < kRows; ++r) {
@@ -43,7 +43,7 @@ TEST_CASE("cross-entropy with smoothing and mixed labels, over uneven and empty 
     const Tensor dx = bench.blank(kRows, kClasses, bench.dtype());
     const Tensor summaries = bench.blank(4 * kRows, kSummaryCols, DType::f32);
     const Tensor totals = bench.put_raw<Totals>({{}});
-    const auto* labels = bench.put_raw(samples).row<Sample>(0);
+    const auto* labels = bench.put_raw(samples).row<Target>(0);
     const auto* state = bench.put_raw<StepState>({{.loss_weight = 4}}).row<StepState>(0);
     for (Index i = 0; i < 4; ++i)
       bench.run(SummariseLogits{x.col_range(parts[i]), labels, parts[i].begin,
@@ -78,14 +78,14 @@ struct Text {
     const Tensor x = bench.put(logits, test_device() == "cuda" ? bench.dtype() : DType::f32);
     const Tensor summaries = bench.blank(kRows, kSummaryCols, DType::f32);
     const Tensor totals = bench.put_raw<Totals>({{.targets = 100}});
-    const auto* labels = bench.put_raw(samples).row<Sample>(0);
+    const auto* labels = bench.put_raw(samples).row<Target>(0);
     const auto* state = bench.put_raw<StepState>({{.loss_weight = 4}}).row<StepState>(0);
     bench.run(CrossEntropy{x, labels, 0, kClasses, summaries, 0, state, totals.row<Totals>(0), x, true});
     return {x, totals};
   }
 
   Matrix logits;
-  std::vector<Sample> samples;
+  std::vector<Target> samples;
 };
 
 TEST_CASE("cross-entropy in place over a large vocabulary, with rows that have no label", "[kernels]") {
@@ -132,7 +132,7 @@ TEST_CASE("a confident sample keeps the precision of its small loss and gradient
     const Tensor summary = bench.blank(1, kSummaryCols, DType::f32);
     const Tensor totals = bench.put_raw<Totals>({{}});
     const Tensor dx = bench.blank(1, 2, DType::f32);
-    const auto* label = bench.put_raw<Sample>({{}}).row<Sample>(0);
+    const auto* label = bench.put_raw<Target>({{}}).row<Target>(0);
     bench.run(SummariseLogits{x, label, 0, summary});
     bench.run(CrossEntropy{x, label, 0, 2, summary, 0, bench.put_raw<StepState>({{.loss_weight = 1}}).row<StepState>(0),
                            totals.row<Totals>(0), dx});

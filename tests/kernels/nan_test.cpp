@@ -118,7 +118,7 @@ TEST_CASE("SwiGLU, RoPE and the lookup pass NaN on", "[kernels]") {
     bench.run(Rope{heads, heads, 1, bench.put(bench.random(kRows, 2 * kCols), DType::f32)});
     CHECK(is_nan(bench, x, 1, kCols + col));
 
-    const auto* samples = bench.put_raw<Sample>({{.input = 1}}).row<Sample>(0);
+    const Tensor samples = bench.put_ints({1});
     const Lookup lookup{bench.put(spoiled(bench, col)), samples, 0, bench.put(Matrix(1, kCols))};
     bench.run(lookup);
     const LookupBackward backward{lookup.y, samples, 0, bench.put(Matrix(kRows, kCols), DType::f32)};
@@ -130,7 +130,7 @@ TEST_CASE("SwiGLU, RoPE and the lookup pass NaN on", "[kernels]") {
 TEST_CASE("the loss passes on NaN in any logit", "[kernels]") {
   at_both_ends([](Bench& bench, Index col) {
     const Tensor logits = bench.put(spoiled(bench, col), DType::f32);
-    const auto* samples = bench.put_raw(std::vector<Sample>(kRows, {.label = 5})).row<Sample>(0);
+    const auto* samples = bench.put_raw(std::vector<Target>(kRows, {.label = 5})).row<Target>(0);
     const auto* state = bench.put_raw<StepState>({{.loss_weight = 1}}).row<StepState>(0);
     const Tensor summaries = bench.put(Matrix(kRows, kSummaryCols), DType::f32);
     const Tensor totals = bench.put_raw<Totals>({{}});

@@ -17,7 +17,7 @@ TEST_CASE("a graph sees each step's state, and runs once a call", "[kernels]") {
     for (std::uint32_t step = 1; step <= 5; ++step) {
       const StepState now{.step = step};
       bench.run(Upload{&now, state});
-      graph([&] { bench.run(Copy{from, sum, sum, dropout, {0, {0, 1}, 1, 0, 40}}); });
+      graph([&] { bench.run(DropoutAdd{from, sum, sum, dropout, {0, {0, 1}, 1, 0, 40}}); });
       for (Index i = 0; i < 40; ++i) wanted(0, i) += x(0, i) * dropout_factor(dropout, step, i);
     }
     CHECK(bench.error(sum, wanted) <= 1);
@@ -30,15 +30,14 @@ TEST_CASE("a graph looks up each step's tokens, and adds their gradient", "[kern
     constexpr int kTokens = 7;
     const Matrix table = bench.random(kTokens, kFeatures);
     Matrix wanted(kTokens, kFeatures);
-    std::vector<Sample> text(9);
-    const Tensor samples = bench.put_raw(text);
-    const Lookup lookup{bench.put(table), samples.row<Sample>(0), 0,
-                        bench.blank(std::ssize(text), kFeatures, DType::f32)};
-    const LookupBackward backward{lookup.y, lookup.samples, 0, bench.put(wanted, DType::f32)};
+    std::vector<std::int32_t> text(9);
+    const Tensor samples = bench.put_ints(text);
+    const Lookup lookup{bench.put(table), samples, 0, bench.blank(std::ssize(text), kFeatures, DType::f32)};
+    const LookupBackward backward{lookup.y, samples, 0, bench.put(wanted, DType::f32)};
     const CapturedGraph graph = bench.backend().captured_graph();
     for (int step = 1; step <= 5; ++step) {
       for (int r = 0; r < std::ssize(text); ++r) {
-        const int token = text[r].input = (r * r + step) * step % kTokens;
+        const int token = text[r] = (r * r + step) * step % kTokens;
         for (Index f = 0; f < kFeatures; ++f) wanted(token, f) += table(token, f);
       }
       bench.run(Upload{text.data(), samples});

@@ -33,20 +33,22 @@ struct RecordedStep {
     batch.size = json.at("samples");
     batch.inputs = json.value("pixels", std::vector<std::uint8_t>{});
     const std::vector<int> labels = json.at("labels");
-    for (int row = 0; row < std::ssize(labels); ++row)
-      batch.samples.push_back(
-          {.label = labels[row], .input = json.contains("tokens") ? json["tokens"][row].get<int>() : row});
+    json.value("tokens", nlohmann::json::array()).get_to(batch.records);
+    for (int row = 0; row < std::ssize(labels); ++row) {
+      batch.targets.push_back({labels[row]});
+      if (!batch.inputs.empty()) batch.records.insert(batch.records.end(), {row, 0, 0, 0});
+    }
   }
 
   std::string words() const {
     std::string samples = " train.batch_size=" + std::to_string(batch.size);
     if (!batch.inputs.empty()) return samples;
-    return samples + " data.sequence_length=" + std::to_string(std::ssize(batch.samples) / batch.size);
+    return samples + " data.sequence_length=" + std::to_string(std::ssize(batch.targets) / batch.size);
   }
 
   Batch batch;
   double loss = 0;
-  std::vector<float> logits;  // a row for each of `batch.samples`
+  std::vector<float> logits;  // a row for each of `batch.targets`
 };
 
 // A fixture's model, loaded as `model.init_from` is.
@@ -73,7 +75,7 @@ class OneBatch final : public BatchSource {
   explicit OneBatch(Batch batch) : batch_(std::move(batch)) {}
 
   Index batches_per_epoch() const override { return 1; }
-  Index targets() const override { return std::ssize(batch_.samples); }
+  Index targets() const override { return std::ssize(batch_.targets); }
   bool may_find_damage() const override { return false; }
   void read(Index /*number*/, const Needs& /*needs*/, Batch& batch) override { batch = batch_; }
 
@@ -82,7 +84,7 @@ class OneBatch final : public BatchSource {
 };
 
 Loader loader_of(Worker& worker, const Batch& batch) {
-  return worker.loader(std::make_unique<OneBatch>(batch), Use::evaluation);
+  return worker.loader(std::make_unique<OneBatch>(batch), Phase::evaluation);
 }
 
 TEST_CASE("the loss and every raw gradient are those of transformers", "[models]") {
@@ -132,13 +134,13 @@ TEST_CASE("a language model's log-probabilities are those of transformers", "[mo
     Batch batch = fixture.recorded.batch;
     std::vector<double> got;
     std::vector<double> wanted;
-    for (Index row = 0; row < std::ssize(batch.samples); ++row) {
+    for (Index row = 0; row < std::ssize(batch.targets); ++row) {
       const auto logits = std::span(fixture.recorded.logits).subspan(row * vocabulary, vocabulary);
       double sum = 0;
       for (const double logit : logits) sum += std::exp(logit);
-      for (Sample& sample : batch.samples) sample.label = kNoLabel;
+      for (Target& target : batch.targets) target.label = kNoLabel;
       for (int label = 0; label < vocabulary; ++label) {
-        batch.samples[row].label = label;
+        batch.targets[row].label = label;
         Loader loader = loader_of(worker, batch);
         got.push_back(-worker.evaluate(loader).loss);
         wanted.push_back(logits[label] - std::log(sum));

@@ -25,7 +25,7 @@ std::vector<Moved> first_step(const std::string& words, double lr) {
   Launch launch(job, world(), {});
   const Parameters& parameters = launch.worker().context().parameters;
   std::vector<Moved> all;
-  launch.worker().step(launch.loader(Use::training).get(0), 1, lr, [&] {
+  launch.worker().step(launch.loader(Phase::training).get(0), 1, lr, [&] {
     for (const Parameter& one : parameters.all())
       all.push_back({one.spec, parameters.download(one.value),
                      one.grad.given() ? parameters.download(one.grad) : std::vector<float>{}});

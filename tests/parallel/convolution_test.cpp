@@ -106,7 +106,7 @@ TEST_CASE("convolution strategies match one rank in 1, 2 and 3 dimensions", "[.]
       }
     }
   }
-  world().together([] {});
+  world().run_or_fail_on_all_ranks([] {});
 }
 
 }  // namespace

@@ -45,7 +45,7 @@ void on_layout(const std::string& words, const std::function<void(const Job&, co
   } catch (const std::exception& error) {
     World::guard([&] { throw std::runtime_error(words + ": " + error.what()); });
   }
-  world().together([] {});
+  world().run_or_fail_on_all_ranks([] {});
 }
 
 class LossOfLogits final : public Scorer {
@@ -66,7 +66,7 @@ class LossOfLogits final : public Scorer {
 
 // The logits that rank 0 gathers must give the loss that the ranks add up without them.
 double loss_of_logits(const Job& job, const World& ranks, Worker& worker, const Dataset& images) {
-  Loader loader = worker.loader(image_batches(images, job.config, Use::evaluation), Use::evaluation);
+  Loader loader = worker.loader(image_batches(images, job.config, Phase::evaluation), Phase::evaluation);
   LossOfLogits scorer(images);
   const Totals totals = evaluate(job, ranks, worker, loader, scorer);
   if (ranks.rank() == 0) CHECK(std::abs(scorer.loss / totals.loss - 1) < 1e-5);
@@ -80,7 +80,7 @@ double loss_of_five_samples(const Job& job, const World& ranks, Worker& worker) 
                           *generate_images(config.model.image_size, config.model.num_labels, 5).train);
   const Vocabulary vocabulary{config.model.vocab_size.value()};
   const TokenStream tokens = generate_tokens(vocabulary.size, 5 * config.sequence_length() + 1);
-  Loader loader = worker.loader(token_batches(tokens, vocabulary, config, Use::evaluation), Use::evaluation);
+  Loader loader = worker.loader(token_batches(tokens, vocabulary, config, Phase::evaluation), Phase::evaluation);
   return worker.evaluate(loader).loss;
 }
 
@@ -97,7 +97,7 @@ void check_ema(const Job& job, const World& ranks, Launch& launch) {
   };
   const std::vector<Slot>& slots = worker.optimizer().slots();
   const auto before = download(slots.back());
-  Loader loader = launch.loader(Use::training);
+  Loader loader = launch.loader(Phase::training);
   worker.step(loader.get(2), 3, 0.01);
   const auto weights = download(slots.front());
   const auto average = download(slots.back());
@@ -207,6 +207,16 @@ TEST_CASE("the patch embedding and a stem match one rank with every strategy", "
                                 layouts[turn++ % layouts.size()]));
     }
   }
+}
+
+TEST_CASE("a few layouts that reach most of the code match one rank", "[.][8 ranks][few]") {
+  const std::string small = " model.num_hidden_layers=2 train.batch_size=5";
+  for (const std::string& words :
+       {awkward() + "tp_mode=2d tp_size=4 model.stem_channels=[3] num_slices=2 precision=bf16",
+        dinov2() + "pp_size=2 pp_schedule=zero_bubble num_microbatches=2 sep_size=2 model.freeze_layers=0",
+        language_model("gpt2") + "tp_mode=3d tp_size=4 recompute=true optimizer.name=muon",
+        language_model("llama") + "sep_size=2 sep_mode=ring_attn sharding_size=2 sharding_stage=3 precision=fp16"})
+    check_matches(words + small);
 }
 
 TEST_CASE("square and cubic grids of three match one rank", "[.][27 ranks]") {
@@ -363,7 +373,7 @@ void check_updates_match(const std::string& words) {
       const Parameters& parameters = launch.worker().context().parameters;
       Weights moved;
       for (const Parameter& one : parameters.all()) moved[one.spec.name] = parameters.download(one.value);
-      Loader loader = launch.loader(Use::training);
+      Loader loader = launch.loader(Phase::training);
       for (Index step = 1; step <= 3; ++step) launch.worker().step(loader.get(step - 1), step, 0.01);
       for (const Parameter& one : parameters.all()) {
         std::vector<float>& own = moved[one.spec.name];
@@ -453,7 +463,7 @@ TEST_CASE("topo_order changes no bit of the run", "[.][12 ranks]") {
   for (const std::string order : {"pp_first", "sharding_first", "[tp,sharding,pp,dp]"}) {
     on_layout("dp_size=3 sharding_size=2 tp_size=2 topo_order=" + order, [&](const Job& job, const World& ranks) {
       Launch launch(job, ranks, ranks.connector());
-      Loader loader = launch.loader(Use::training);
+      Loader loader = launch.loader(Phase::training);
       runs.emplace_back();
       for (Index step = 1; step <= 4; ++step)
         runs.back().push_back(launch.worker().step(loader.get(step - 1), step, 0.01).loss);
@@ -471,7 +481,8 @@ TEST_CASE("evaluation scores each image once, also where ranks have none", "[.][
         "sep_size=2 tp_size=2 sequence_parallel=true"}) {
     on_layout(words, [&](const Job& job, const World& ranks) {
       Launch launch(job, ranks, ranks.connector());
-      Loader loader = launch.worker().loader(image_batches(*data.train, job.config, Use::evaluation), Use::evaluation);
+      Loader loader =
+          launch.worker().loader(image_batches(*data.train, job.config, Phase::evaluation), Phase::evaluation);
       scores.push_back(launch.worker().evaluate(loader));
       CHECK(loss_of_logits(job, ranks, launch.worker(), *data.train) == scores.back().loss);
       CHECK(scores.back().targets == 7);

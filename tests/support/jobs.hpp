@@ -15,7 +15,7 @@ inline Job job_of(const std::string& words) { return make_job(config_of(words), 
 // All of `ranks` call this.
 inline void open_data(Job& job, const World& ranks) {
   job.source = stored_model(job.config);
-  job.data = job.task().open(job.config, {job.use, job.source}, ranks);
+  job.data = job.task().open(job.config, {job.phase, job.source}, ranks);
   job.config = with_listing(job.config, job.data->listing());
 }
 

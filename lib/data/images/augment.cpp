@@ -75,7 +75,7 @@ ChooseBox Augmenter::resized_crop(Index step, Index position) const {
   };
 }
 
-Sample Augmenter::framing(Index step, Index position) const {
+Crop Augmenter::framing(Index step, Index position) const {
   const RandomWords words = stream(Purpose::augment).draw(step, position);
   const Index padding = uses(Augment::crop) ? config_.data.crop_padding : 0;
   const auto shift = [&](std::uint32_t word) {
@@ -93,7 +93,7 @@ void Augmenter::alter(Index step, Index position, std::uint8_t* pixels) const {
 }
 
 // As ExtractPatches does it.
-void Augmenter::frame(const Sample& framing, std::uint8_t* pixels) const {
+void Augmenter::frame(const Crop& framing, std::uint8_t* pixels) const {
   const Index side = size();
   const std::vector<std::uint8_t> stored(pixels, pixels + 3 * side * side);
   const auto inside = [&](Index shift) { return Range{-shift, side - shift}.overlap({0, side}); };

@@ -26,7 +26,7 @@ class Augmenter {
   ChooseBox resized_crop(Index step, Index position) const;  // empty without that augmentation
 
   // Only the shifts and the flip are set.
-  Sample framing(Index step, Index position) const;
+  Crop framing(Index step, Index position) const;
 
   // Crop, flip, RandAugment and erasing, in that order, on [channel, y, x].
   void alter(Index step, Index position, std::uint8_t* pixels) const;
@@ -38,7 +38,7 @@ class Augmenter {
   bool uses(Augment kind) const;
   Index size() const { return config_.model.image_size; }
   RandomStream stream(Purpose purpose, Index part = 0) const;
-  void frame(const Sample& framing, std::uint8_t* pixels) const;
+  void frame(const Crop& framing, std::uint8_t* pixels) const;
   void rand_augment(Index step, Index position, std::uint8_t* pixels) const;
   void erase(Index step, Index position, std::uint8_t* pixels) const;
 

@@ -23,10 +23,10 @@ std::vector<double> class_weights(const Dataset& dataset, const Config& config) 
 
 class ImageBatches final : public BatchSource {
  public:
-  ImageBatches(const Dataset& dataset, const Config& config, Use use, Index threads)
+  ImageBatches(const Dataset& dataset, const Config& config, Phase phase, Index threads)
       : dataset_(dataset),
         config_(config),
-        training_(use == Use::training),
+        training_(phase == Phase::training),
         augmenter_(config, training_ ? config.data.augment : std::vector<Augment>{}),
         threads_(takes_stored_images() ? 1 : threads),
         batches_per_epoch_(count_batches(dataset.size(), config.train.batch_size, training_ && config.data.drop_last)),
@@ -43,7 +43,7 @@ class ImageBatches final : public BatchSource {
   bool takes_stored_images() const { return !dataset_.decodes() && !augmenter_.needs_host(); }
   void order_epoch(Index epoch);
   void weigh_samples(Index number, Range positions, Batch& batch) const;
-  void read_images(Index number, const BatchNeeds& needs, Batch& batch);
+  void read_images(Index number, const BatchNeeds& needs, std::vector<Crop>& crops, Batch& batch);
   Index image_at(Index number, Index position) const;
 
   const Dataset& dataset_;
@@ -91,20 +91,20 @@ void ImageBatches::read(Index number, const Needs& needs_of, Batch& batch) {
   batch.size = std::min(config_.train.batch_size, dataset_.size() - first);
   const BatchNeeds needs = needs_of(batch.size);
 
-  batch.samples.clear();
+  batch.targets.clear();
+  std::vector<Crop> crops;
   for (Index position = needs.samples.begin; position < needs.samples.end; ++position) {
-    Sample sample = augmenter_.needs_host() ? Sample{} : augmenter_.framing(number + 1, position);
-    sample.input = static_cast<std::int32_t>(image_at(number, position));
-    sample.label = dataset_.label(sample.input);
-    if (const Mix mix = augmenter_.choose_mix(number + 1, position, batch.size); mix.share > 0) {
-      sample.other_label = dataset_.label(image_at(number, mix.partner));
-      sample.other_share = mix.share;
-    }
-    batch.samples.push_back(sample);
+    Crop& crop = crops.emplace_back(augmenter_.needs_host() ? Crop{} : augmenter_.framing(number + 1, position));
+    crop.image = static_cast<std::int32_t>(image_at(number, position));
+    const Mix mix = augmenter_.choose_mix(number + 1, position, batch.size);
+    batch.targets.push_back(
+        {dataset_.label(crop.image), mix.share > 0 ? dataset_.label(image_at(number, mix.partner)) : 0, mix.share});
   }
   if (!class_weights_.empty()) weigh_samples(number, needs.samples, batch);
   batch.resident = resident_;
-  if (!batch.resident.given()) read_images(number, needs, batch);
+  if (!batch.resident.given()) read_images(number, needs, crops, batch);
+  batch.records.clear();
+  for (const auto& [image, x, y, flip] : crops) batch.records.insert(batch.records.end(), {image, x, y, flip});
 }
 
 // The weights of the whole batch have a mean of 1, so the loss is their weighted mean, as in PyTorch.
@@ -117,10 +117,10 @@ void ImageBatches::weigh_samples(Index number, Range positions, Batch& batch) co
   }
   const double mean = std::accumulate(weights.begin(), weights.end(), 0.0) / static_cast<double>(batch.size);
   for (Index i = 0; i < positions.size(); ++i)
-    batch.samples[i].weight = static_cast<float>(weights[positions.begin + i] / mean);
+    batch.targets[i].weight = static_cast<float>(weights[positions.begin + i] / mean);
 }
 
-void ImageBatches::read_images(Index number, const BatchNeeds& needs, Batch& batch) {
+void ImageBatches::read_images(Index number, const BatchNeeds& needs, std::vector<Crop>& crops, Batch& batch) {
   std::vector<Index> positions;  // to read: the needed images, and then their partners
   std::map<Index, Index> rows;   // each position's place in that list
   const auto want = [&](Index position) {
@@ -129,7 +129,7 @@ void ImageBatches::read_images(Index number, const BatchNeeds& needs, Batch& bat
   std::vector<Mix> mixes;
   for (const Range& range : needs.inputs) {
     for (Index position = range.begin; position < range.end; ++position) {
-      batch.samples[position - needs.samples.begin].input = static_cast<std::int32_t>(positions.size());
+      crops[position - needs.samples.begin].image = static_cast<std::int32_t>(positions.size());
       want(position);
       mixes.push_back(augmenter_.choose_mix(number + 1, position, batch.size));
     }
@@ -158,8 +158,8 @@ void ImageBatches::read_images(Index number, const BatchNeeds& needs, Batch& bat
 
 }  // namespace
 
-std::unique_ptr<BatchSource> image_batches(const Dataset& dataset, const Config& config, Use use, Index threads) {
-  return std::make_unique<ImageBatches>(dataset, config, use, threads);
+std::unique_ptr<BatchSource> image_batches(const Dataset& dataset, const Config& config, Phase phase, Index threads) {
+  return std::make_unique<ImageBatches>(dataset, config, phase, threads);
 }
 
 }  // namespace vit

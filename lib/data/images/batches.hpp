@@ -6,6 +6,7 @@
 namespace vit {
 
 // Shuffled and augmented for training. Images that must be decoded or altered on the host take `threads` threads.
-std::unique_ptr<BatchSource> image_batches(const Dataset& dataset, const Config& config, Use use, Index threads = 1);
+std::unique_ptr<BatchSource> image_batches(const Dataset& dataset, const Config& config, Phase phase,
+                                           Index threads = 1);
 
 }  // namespace vit

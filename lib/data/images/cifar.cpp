@@ -82,7 +82,7 @@ Folder disk_folder(const fs::path& path) {
 
 // All ranks call this, those without an archive with an empty path.
 std::vector<Folder> folders_in_archive(const std::string& archive, const World& world) {
-  world.together([&] {
+  world.run_or_fail_on_all_ranks([&] {
     if (is_cifar_file(fs::path(archive).filename()))
       throw InputError(archive + ": this is one of CIFAR's files; give the folder that holds them all");
   });
@@ -126,7 +126,7 @@ std::vector<Folder> folders_on_disk(const std::string& path, const Variant& vari
 // Those on the disk, or else those in the official archives that the folder holds. All ranks call this.
 std::vector<Folder> find_folders(const std::string& path, const Variant& variant, const World& world) {
   std::vector<Folder> folders;
-  world.together([&] {
+  world.run_or_fail_on_all_ranks([&] {
     if (!path.empty()) folders = folders_on_disk(path, variant);
   });
   const bool looks_further = !path.empty() && folders.empty();
@@ -235,7 +235,7 @@ std::optional<ImageSplits> open_cifar(const std::string& path, const Resize& res
   for (const Variant* variant : {&kCifar10, &kCifar100}) {
     const std::vector<Folder> found = find_folders(is_archive ? "" : path, *variant, world);
     std::optional<ImageSplits> data;
-    world.together([&] {
+    world.run_or_fail_on_all_ranks([&] {
       const std::vector<Folder> folders = holding(*variant, is_archive ? unpacked : found);
       if (!folders.empty()) data = open_folders(folders, *variant, resize);
     });

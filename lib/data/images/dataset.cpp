@@ -105,14 +105,14 @@ ImageSplits open_source(const Config& config, const DataRequest& request, const 
                            std::max(kGeneratedSamples, config.train.batch_size));
     data->scoring = choose_scoring(config, request, true, true);
   } else {
-    world.together([&] { require_path(config); });
+    world.run_or_fail_on_all_ranks([&] { require_path(config); });
     data = open_cifar(config.data.path, Resize::of(config), world);
     if (data) data->scoring = choose_scoring(config, request, false, true);
-    if (data && data->scoring.held_out) world.together([&] { hold_out_validation(*data, config); });
+    if (data && data->scoring.held_out) world.run_or_fail_on_all_ranks([&] { hold_out_validation(*data, config); });
   }
   if (!data) data = open_image_folder(config, request, world);
   if (data) {
-    world.together([&] { data = make(*data); });
+    world.run_or_fail_on_all_ranks([&] { data = make(*data); });
     return *data;
   }
   throw InputError(config.data.path +
@@ -242,7 +242,7 @@ ImageSplits adopt(const ImageSplits& data, Config config, Names known) {
 Scoring choose_scoring(const Config& config, const DataRequest& request, bool has_val, bool has_test) {
   const std::optional<DataSplit> asked = config.data.eval_split;
   if (has_test && asked != DataSplit::val) return {DataSplit::test};
-  const bool may_hold_out = request.use == Use::training || request.is_own;
+  const bool may_hold_out = request.phase == Phase::training || request.is_own;
   if (asked != DataSplit::test && (has_val || may_hold_out)) return {DataSplit::val, !has_val};
   if (!asked) return {DataSplit::train};
   throw InputError(
@@ -252,7 +252,7 @@ Scoring choose_scoring(const Config& config, const DataRequest& request, bool ha
 ImageSplits open_images(const Config& config, const DataRequest& request, const World& world) {
   const Names known = std::ssize(request.model.classes) == config.model.num_labels ? request.model.classes : Names{};
   return open_source(config, request, world, [&](const ImageSplits& data) {
-    return request.use == Use::training ? adopt(data, config, known) : select_for_testing(data, config, known);
+    return request.phase == Phase::training ? adopt(data, config, known) : select_for_testing(data, config, known);
   });
 }
 

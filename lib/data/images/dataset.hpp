@@ -5,6 +5,7 @@
 #include <string>
 #include <vector>
 
+#include "kernels/interface.hpp"
 #include "lib/base/checksum.hpp"
 #include "lib/comm/world.hpp"
 #include "lib/data/images/image.hpp"
@@ -13,13 +14,8 @@
 namespace vit {
 
 // Labelled images, read one at a time from any thread.
-class Dataset {
+class Dataset : public Interface {
  public:
-  Dataset() = default;
-  Dataset(const Dataset&) = delete;
-  Dataset& operator=(const Dataset&) = delete;
-  virtual ~Dataset() = default;
-
   virtual Index size() const = 0;
   virtual int label(Index index) const = 0;
   virtual void read(Index index, const ChooseBox& choose, std::uint8_t* pixels) const = 0;  // [channel, y, x]

@@ -1,10 +1,10 @@
 #include "lib/data/images/image_files.hpp"
 
 #include <mutex>
-#include <nlohmann/json.hpp>
 #include <set>
 #include <thread>
 
+#include "lib/comm/values.hpp"
 #include "lib/data/on_threads.hpp"
 
 namespace vit {
@@ -35,10 +35,10 @@ std::map<Index, std::string> faults_in(Range images, Index threads, const std::f
 
 class ImageFiles final : public Dataset {
  public:
-  ImageFiles(ImageList list, std::shared_ptr<const FileSet> files, const Config& config, Use use)
+  ImageFiles(ImageList list, std::shared_ptr<const FileSet> files, const Config& config, Phase phase)
       : resize_(Resize::of(config)),
-        skips_(config.data.skip_broken_images && use == Use::training),
-        check_(use == Use::training && files->bytes() > kMostDecodedFirst ? Check::quick : Check::thorough),
+        skips_(config.data.skip_broken_images && phase == Phase::training),
+        check_(phase == Phase::training && files->bytes() > kMostDecodedFirst ? Check::quick : Check::thorough),
         list_(std::move(list)),
         files_(std::move(files)) {}
 
@@ -106,8 +106,8 @@ class ImageFiles final : public Dataset {
 }  // namespace
 
 std::shared_ptr<const Dataset> open_image_files(ImageList list, std::shared_ptr<const FileSet> files,
-                                                const Config& config, Use use) {
-  return std::make_shared<ImageFiles>(std::move(list), std::move(files), config, use);
+                                                const Config& config, Phase phase) {
+  return std::make_shared<ImageFiles>(std::move(list), std::move(files), config, phase);
 }
 
 ImageSplits unlabelled_images(const std::vector<std::string>& files, const Config& config, const World& world) {
@@ -116,26 +116,18 @@ ImageSplits unlabelled_images(const std::vector<std::string>& files, const Confi
   const auto listed = std::make_shared<const FileSet>(std::move(sorted), world);
   ImageList list;
   for (const std::string& path : files) list.push_back({path});
-  return {.train = open_image_files({}, listed, config, Use::training),
-          .test = open_image_files(list, listed, config, Use::evaluation)};
+  return {.train = open_image_files({}, listed, config, Phase::training),
+          .test = open_image_files(list, listed, config, Phase::evaluation)};
 }
 
 std::map<Index, std::string> find_broken_images(const std::vector<std::string>& paths, const Config& config,
                                                 const World& world) {
   const Index cores = std::thread::hardware_concurrency() / std::ssize(world.gather_on_host({0}));
-  std::string bytes;  // as CBOR, since a file's name need not be UTF-8
-  world.together([&] {
-    const auto own = faults_in(Range{0, std::ssize(paths)}.share(world.size(), world.rank()),
-                               config.data.threads.value_or(std::clamp<Index>(cores, 1, 16)),
-                               [&](Index i) { check_image(Extent::open(paths[i]), Check::thorough); });
-    nlohmann::json::to_cbor(own, bytes);
+  return joined_on_all_ranks(world, [&] {
+    return faults_in(Range{0, std::ssize(paths)}.share(world.size(), world.rank()),
+                     config.data.threads.value_or(std::clamp<Index>(cores, 1, 16)),
+                     [&](Index i) { check_image(Extent::open(paths[i]), Check::thorough); });
   });
-  std::map<Index, std::string> all;
-  for (const std::string& part : world.gather(bytes)) all.merge(nlohmann::json::from_cbor(part).get<decltype(all)>());
-  bytes.clear();
-  nlohmann::json::to_cbor(all, bytes);
-  world.broadcast(bytes);
-  return nlohmann::json::from_cbor(bytes).get<decltype(all)>();
 }
 
 std::vector<std::string> check_images(const Dataset& dataset, Range images, Index threads) {

@@ -14,7 +14,7 @@ using ImageList = std::vector<LabelledFile>;
 
 // `files` has them all, in sorted order.
 std::shared_ptr<const Dataset> open_image_files(ImageList list, std::shared_ptr<const FileSet> files,
-                                                const Config& config, Use use);
+                                                const Config& config, Phase phase);
 
 // These files as a test set, all with the label 0.
 ImageSplits unlabelled_images(const std::vector<std::string>& files, const Config& config, const World& world);

@@ -4,11 +4,11 @@
 
 #include <cmath>
 #include <filesystem>
-#include <nlohmann/json.hpp>
 
 #include "lib/base/text.hpp"
 #include "lib/base/unicode.hpp"
 #include "lib/base/units.hpp"
+#include "lib/comm/values.hpp"
 #include "lib/data/images/folder_splits.hpp"
 #include "lib/data/images/image_files.hpp"
 
@@ -77,15 +77,10 @@ ImageList images_of(const ListedImages& images, DataSplit split, const ClassName
 
 std::optional<ImageSplits> open_image_folder(const Config& config, const DataRequest& request, const World& world) {
   const fs::path folder = config.data.path;
-  const bool trains = request.use == Use::training;
-  std::string bytes;  // as CBOR, since a file's name need not be UTF-8
-  world.together([&] {
-    const std::set known(request.model.classes.begin(), request.model.classes.end());
-    nlohmann::json::to_cbor(world.rank() == 0 && fs::is_directory(folder) ? list_images(config.data, known) : ListedImages{},
-                            bytes);
-  });
-  world.broadcast(bytes);
-  ListedImages images = nlohmann::json::from_cbor(bytes).get<ListedImages>();
+  const bool trains = request.phase == Phase::training;
+  const std::set known(request.model.classes.begin(), request.model.classes.end());
+  ListedImages images = made_on_rank_0(
+      world, [&] { return fs::is_directory(folder) ? list_images(config.data, known) : ListedImages{}; });
   if (images.empty()) return std::nullopt;
   const auto has = [&](DataSplit split) { return std::ranges::count(images, split, &ListedImage::split) > 0; };
   const auto source = [&](DataSplit split) { return std::ranges::find(images, split, &ListedImage::split)->source; };
@@ -138,8 +133,8 @@ std::optional<ImageSplits> open_image_folder(const Config& config, const DataReq
                              : source(scored)) +
       note;
   data.train = open_image_files(trains ? images_of(images, DataSplit::train, classes, folder) : ImageList{}, data.files,
-                                config, Use::training);
-  data.test = open_image_files(images_of(images, scored, classes, folder), data.files, config, Use::evaluation);
+                                config, Phase::training);
+  data.test = open_image_files(images_of(images, scored, classes, folder), data.files, config, Phase::evaluation);
   return data;
 }
 

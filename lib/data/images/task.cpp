@@ -48,8 +48,8 @@ class ImageData final : public Data {
 
   const ImageSplits& splits() const { return splits_; }
 
-  std::unique_ptr<BatchSource> batches(const Config& config, Use use, Index threads) const override {
-    return image_batches(use == Use::training ? *splits_.train : *splits_.test, config, use, threads);
+  std::unique_ptr<BatchSource> batches(const Config& config, Phase phase, Index threads) const override {
+    return image_batches(phase == Phase::training ? *splits_.train : *splits_.test, config, phase, threads);
   }
 
   std::unique_ptr<Scorer> scorer(const Config& config) const override {
@@ -77,10 +77,16 @@ class ImageData final : public Data {
 
 class ImageClassification final : public Task {
  public:
-  Words words() const override { return {"image", "images", "data.mean and data.std"}; }
+  Words words() const override {
+    return {"image", "images", "data.mean and data.std",
+            ". With --set data.skip_broken_images=true, such files are skipped",
+            ". More data.threads help, and for large photos so does data.jpeg_draft"};
+  }
 
   BatchShape batch_shape(const Config& config) const override {
-    return {.input_bytes = image_bytes(config), .logits = config.model.num_labels};
+    return {.record_size = sizeof(Crop) / sizeof(std::int32_t),
+            .input_bytes = image_bytes(config),
+            .logits = config.model.num_labels};
   }
 
   std::shared_ptr<const Data> open(const Config& config, const DataRequest& request,
@@ -93,8 +99,8 @@ class ImageClassification final : public Task {
                     .skipped = splits.skipped,
                     .summary = summary_of(splits),
                     .warnings = splits.warnings};
-    world.together([&] { listing.checksum = checksum_of(splits); });
-    if (request.use == Use::training && !config.given.contains("model.num_labels"))
+    world.run_or_fail_on_all_ranks([&] { listing.checksum = checksum_of(splits); });
+    if (request.phase == Phase::training && !config.given.contains("model.num_labels"))
       listing.sizes = {{"model.num_labels",
                         "the classes of " + config.data.path,
                         Setting::Form::scalar,

@@ -7,15 +7,15 @@ namespace {
 
 class TokenBatches final : public BatchSource {
  public:
-  TokenBatches(TokenStream stream, Vocabulary vocabulary, const Config& config, Use use)
+  TokenBatches(TokenStream stream, Vocabulary vocabulary, const Config& config, Phase phase)
       : stream_(std::move(stream)),
         vocabulary_(std::move(vocabulary)),
         length_(config.sequence_length()),
-        windows_(count_windows(stream_.size(), length_, use)),
+        windows_(count_windows(stream_.size(), length_, phase)),
         batch_size_(config.train.batch_size),
-        batches_per_epoch_(count_batches(windows_, batch_size_, use == Use::training && config.data.drop_last)),
+        batches_per_epoch_(count_batches(windows_, batch_size_, phase == Phase::training && config.data.drop_last)),
         seed_(config.seed),
-        shuffles_(use == Use::training && config.data.shuffle) {}
+        shuffles_(phase == Phase::training && config.data.shuffle) {}
 
   Index batches_per_epoch() const override { return batches_per_epoch_; }
   Index targets() const override { return std::min(windows_ * length_, stream_.size() - 1); }
@@ -26,7 +26,8 @@ class TokenBatches final : public BatchSource {
     const Permutation order{windows_, seed_, static_cast<std::uint32_t>(number / batches_per_epoch_)};
     batch.size = std::min(batch_size_, windows_ - first);
     const BatchNeeds needs = needs_of(batch.size);
-    batch.samples.clear();
+    batch.targets.clear();
+    batch.records.clear();
     for (Index position = first + needs.samples.begin; position < first + needs.samples.end; ++position)
       append((shuffles_ ? order(position) : position) * length_ + needs.tokens.begin, needs.tokens.size(), batch);
   }
@@ -36,11 +37,10 @@ class TokenBatches final : public BatchSource {
     const Index targets = std::clamp<Index>(stream_.size() - 1 - first, 0, count);
     tokens_.resize(targets + 1);
     if (targets > 0) stream_.read(first, tokens_, vocabulary_);
-    for (Index i = 0; i < targets; ++i) {
-      batch.samples.push_back(
-          {.label = static_cast<std::int32_t>(tokens_[i + 1]), .input = static_cast<std::int32_t>(tokens_[i])});
+    for (Index i = 0; i < count; ++i) {
+      batch.records.push_back(i < targets ? static_cast<std::int32_t>(tokens_[i]) : 0);
+      batch.targets.push_back({i < targets ? static_cast<std::int32_t>(tokens_[i + 1]) : kNoLabel});
     }
-    batch.samples.insert(batch.samples.end(), count - targets, {.label = kNoLabel});
   }
 
   TokenStream stream_;
@@ -56,14 +56,14 @@ class TokenBatches final : public BatchSource {
 
 }  // namespace
 
-Index count_windows(Index tokens, Index length, Use use) {
+Index count_windows(Index tokens, Index length, Phase phase) {
   const Index targets = std::max<Index>(tokens - 1, 0);
-  return use == Use::training ? targets / length : ceil_div(targets, length);
+  return phase == Phase::training ? targets / length : ceil_div(targets, length);
 }
 
 std::unique_ptr<BatchSource> token_batches(const TokenStream& stream, const Vocabulary& vocabulary,
-                                           const Config& config, Use use) {
-  return std::make_unique<TokenBatches>(stream, vocabulary, config, use);
+                                           const Config& config, Phase phase) {
+  return std::make_unique<TokenBatches>(stream, vocabulary, config, phase);
 }
 
 }  // namespace vit

@@ -8,9 +8,9 @@
 namespace vit {
 
 // Training leaves out the short window at the end, and evaluation pads it.
-Index count_windows(Index tokens, Index length, Use use);
+Index count_windows(Index tokens, Index length, Phase phase);
 
 std::unique_ptr<BatchSource> token_batches(const TokenStream& stream, const Vocabulary& vocabulary,
-                                           const Config& config, Use use);
+                                           const Config& config, Phase phase);
 
 }  // namespace vit

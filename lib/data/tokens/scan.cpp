@@ -27,7 +27,7 @@ void read_again(const TokenFile& file, Range bytes, const Vocabulary& vocabulary
 
 Index scan_tokens(const std::vector<TokenFile>& files, const FileSet& set, const Vocabulary& vocabulary,
                   const World& world, Index threads) {
-  world.together([&] { check_indexes(files, world); });
+  world.run_or_fail_on_all_ranks([&] { check_indexes(files, world); });
   Index largest = 0;
   std::mutex mutex;
   set.fingerprint(world, threads, {}, [&](Index number, Index offset, std::string_view bytes) {

@@ -42,14 +42,14 @@ void hold_out(TokenSplits& data, double fraction) {
   data.listing.held_out = true;
 }
 
-void require_enough(const TokenSplits& data, const Config& config, Use use) {
+void require_enough(const TokenSplits& data, const Config& config, Phase phase) {
   const std::string& path = config.data.path;
   if (data.test.size() < 2) {
     throw InputError(fmt::format("{}: scoring needs at least 2 tokens, and has {}{}", path, data.test.size(),
                                  data.listing.held_out ? " when " + config.quote("data.val_fraction") : ""));
   }
-  if (use == Use::evaluation) return;
-  const Index samples = count_windows(data.train.size(), config.sequence_length(), Use::training);
+  if (phase == Phase::evaluation) return;
+  const Index samples = count_windows(data.train.size(), config.sequence_length(), Phase::training);
   const std::string length =
       config.quote(config.data.sequence_length ? "data.sequence_length" : "model.max_position_embeddings");
   if (samples == 0) {
@@ -68,7 +68,7 @@ void check_content(const Survey& survey, const Config& config, const DataRequest
   const Config sized = with_listing(config, listing);
   const std::optional<Index> size = sized.model.vocab_size;
   if (request.is_own && size) return;
-  const bool reads_all = request.use == Use::training || listing.held_out || !size;
+  const bool reads_all = request.phase == Phase::training || listing.held_out || !size;
   const std::vector<TokenFile> files = reads_all ? survey.files : survey.files_of(survey.scored);
   const Vocabulary allowed{
       size.value_or(kLargestVocabulary),
@@ -87,7 +87,7 @@ TokenSplits open_files(const Config& config, const DataRequest& request, const W
                    join_files(scored, files),
                    {.files = files, .scored = survey.scored, .tokenizer = std::move(survey.tokenizer)}};
   if (scored.empty()) hold_out(data, config.data.val_fraction);
-  require_enough(data, config, request.use);
+  require_enough(data, config, request.phase);
   if (survey.vocabulary > 0) settle(data.listing, "model.vocab_size", survey.vocabulary, survey.vocabulary_origin);
   check_content(survey, config, request, world, data.listing);
 
@@ -95,7 +95,7 @@ TokenSplits open_files(const Config& config, const DataRequest& request, const W
   for (std::size_t i = 0; i < survey.files.size(); ++i)
     words.insert(words.end(), {static_cast<Index>(survey.splits[i]), survey.files[i].tokens, survey.files[i].width});
   data.listing.checksum = checksum(std::as_bytes(std::span(words)));
-  if (request.use == Use::training && !request.is_own && world.rank() == 0 && data.listing.tokenizer.empty())
+  if (request.phase == Phase::training && !request.is_own && world.rank() == 0 && data.listing.tokenizer.empty())
     data.listing.summary = "; the model will have no tokenizer, unless data.tokenizer names one";
   return data;
 }
@@ -115,9 +115,9 @@ TokenSplits open_tokens(const Config& config, const DataRequest& request, const 
   TokenSplits data = is_generated(config, world) ? generate(config) : open_files(config, request, world);
   const char* scored = data.listing.scored == DataSplit::val ? "validation" : "test";
   std::string sizes = fmt::format("{} {} tokens", format_count(data.test.size()), scored);
-  if (request.use == Use::training) sizes.insert(0, format_count(data.train.size()) + " training and ");
+  if (request.phase == Phase::training) sizes.insert(0, format_count(data.train.size()) + " training and ");
   data.listing.summary.insert(0, sizes);
-  if (request.use == Use::evaluation) fit_batch_to(data, config);
+  if (request.phase == Phase::evaluation) fit_batch_to(data, config);
   return data;
 }
 

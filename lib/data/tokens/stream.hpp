@@ -5,19 +5,15 @@
 #include <optional>
 #include <vector>
 
+#include "kernels/interface.hpp"
 #include "lib/data/file_set.hpp"
 #include "lib/data/tokens/token_file.hpp"
 
 namespace vit {
 
 // Safe from several threads.
-class TokenSource {
+class TokenSource : public Interface {
  public:
-  TokenSource() = default;
-  TokenSource(const TokenSource&) = delete;
-  TokenSource& operator=(const TokenSource&) = delete;
-  virtual ~TokenSource() = default;
-
   virtual void read(Index first, std::span<Index> into) const = 0;
   virtual std::string place(Index position) const = 0;  // for messages, such as "a.bin: token 7, at byte 14,"
 };

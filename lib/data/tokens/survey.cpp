@@ -3,10 +3,9 @@
 #include <fmt/format.h>
 
 #include <filesystem>
-#include <iomanip>
-#include <sstream>
 
 #include "lib/base/units.hpp"
+#include "lib/comm/values.hpp"
 #include "lib/config/run_files.hpp"
 #include "lib/data/tokens/folder.hpp"
 #include "lib/data/tokens/tokenizer.hpp"
@@ -20,7 +19,7 @@ namespace fs = std::filesystem;
 
 // If no file has the split that is scored, the end of the training files is held out for it.
 void assign_splits(const Corpus& corpus, const Config& config, const DataRequest& request, Survey& survey) {
-  const bool is_new_to_model = request.use == Use::evaluation && !request.is_own;
+  const bool is_new_to_model = request.phase == Phase::evaluation && !request.is_own;
   const bool heeds_names = is_new_to_model || fs::is_directory(config.data.path);
   std::set<DataSplit> named;
   for (const auto& [path, split] : corpus.files) {
@@ -33,7 +32,7 @@ void assign_splits(const Corpus& corpus, const Config& config, const DataRequest
       (is_asked ? config.data.eval_split == DataSplit::test : has_test_alone) ? DataSplit::test : DataSplit::val;
 
   const bool can_train = std::ranges::count(survey.splits, DataSplit::train) > 0;
-  if (request.use == Use::training && !can_train) {
+  if (request.phase == Phase::training && !can_train) {
     throw InputError(fmt::format("{}: there is no file to train on, since every name says val or test, as {} does",
                                  config.data.path, corpus.files.begin()->first));
   }
@@ -137,7 +136,7 @@ Survey look_at_files(const Config& config, const DataRequest& request) {
 
   // The model's tables grow for tokens that were added to its tokenizer.
   survey.vocabulary_origin = corpus.is_text ? "the bytes of " + path : "the tokenizer of " + of_data.origin();
-  const bool lacks_rows = request.use == Use::training && !request.is_own && !corpus.is_text &&
+  const bool lacks_rows = request.phase == Phase::training && !request.is_own && !corpus.is_text &&
                           config.model.vocab_size && of_data.size() > *config.model.vocab_size;
   if (lacks_rows && (config.given.contains("model.vocab_size") || of_model.size() == 0)) {
     throw InputError(fmt::format("{}, but must be at least {} for {}", config.quote("model.vocab_size"), of_data.size(),
@@ -145,31 +144,6 @@ Survey look_at_files(const Config& config, const DataRequest& request) {
   }
   if (!config.model.vocab_size || lacks_rows) survey.vocabulary = of_data.size();
   return survey;
-}
-
-void broadcast(Survey& survey, const World& world) {
-  std::ostringstream out;
-  out << survey.files.size() << ' ' << static_cast<int>(survey.scored) << ' ' << survey.vocabulary
-      << std::quoted(survey.vocabulary_origin);
-  for (std::size_t i = 0; i < survey.files.size(); ++i) {
-    const auto& [path, offset, tokens, width, is_signed, sequences] = survey.files[i];
-    out << std::quoted(path)
-        << fmt::format("{} {} {} {:d} {} {}", offset, tokens, width, is_signed, sequences,
-                       static_cast<int>(survey.splits[i]));
-  }
-  std::string text = out.str();
-  world.broadcast(text);
-  if (world.rank() == 0) return;
-  std::istringstream in(text);
-  std::size_t count = 0;
-  int split = 0;
-  in >> count >> split >> survey.vocabulary >> std::quoted(survey.vocabulary_origin);
-  survey.scored = static_cast<DataSplit>(split);
-  survey.files.resize(count);
-  for (auto& [path, offset, tokens, width, is_signed, sequences] : survey.files) {
-    in >> std::quoted(path) >> offset >> tokens >> width >> is_signed >> sequences >> split;
-    survey.splits.push_back(static_cast<DataSplit>(split));
-  }
 }
 
 }  // namespace
@@ -182,12 +156,13 @@ std::vector<TokenFile> Survey::files_of(DataSplit split) const {
   return some;
 }
 
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(TokenFile, path, offset, tokens, width, is_signed, sequences)
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Survey, files, splits, scored, vocabulary, vocabulary_origin)
+
 Survey survey_corpus(const Config& config, const DataRequest& request, const World& world) {
-  Survey survey;
-  world.together([&] {
-    if (world.rank() == 0) survey = look_at_files(config, request);
-  });
-  broadcast(survey, world);
+  Survey own;
+  Survey survey = made_on_rank_0(world, [&] { return own = look_at_files(config, request); });
+  survey.tokenizer = std::move(own.tokenizer);
   return survey;
 }
 

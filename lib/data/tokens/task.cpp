@@ -17,8 +17,8 @@ class TokenData final : public Data {
 
   const TokenSplits& splits() const { return splits_; }
 
-  std::unique_ptr<BatchSource> batches(const Config& config, Use use, Index /*threads*/) const override {
-    return token_batches(use == Use::training ? splits_.train : splits_.test, vocabulary_, config, use);
+  std::unique_ptr<BatchSource> batches(const Config& config, Phase phase, Index /*threads*/) const override {
+    return token_batches(phase == Phase::training ? splits_.train : splits_.test, vocabulary_, config, phase);
   }
 
   std::vector<std::string> check(const World& /*world*/, Index /*threads*/) const override { return {}; }  // `open` has

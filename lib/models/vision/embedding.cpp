@@ -37,7 +37,7 @@ class Embedding final : public Layer {
     const Tensor dx = dropout_.branch_gradient(pass, stream_.all_tokens(), d_stream);
     const Tensor class_tokens = class_rows(stream_, dx);
     positions_.backward(pass.samples, dx);
-    context_.run(ColumnSum{class_tokens, class_token_.grad});
+    context_.add_rows(class_tokens, class_token_.grad);
     context_.run(Zero{class_tokens});  // the class token replaced the matmul's result there
     patches_.backward(pass, std::any_cast<const PatchEmbedding::Saved&>(saved), dx);
   }

@@ -41,7 +41,7 @@ class Head final : public Layer {
     if (patches_) {
       saved.mean = patches_->mean.forward(pass, saved.norm.y);
       patches_->classifier.forward(rows, saved.mean, context_.scratch(), DType::f32,
-                                   Copy{.to = logits, .plus = logits});
+                                   DropoutAdd{.to = logits, .plus = logits});
     }
     // Labels follow the logits' rows, which in 3D are not the stream's.
     const Range samples = context_.place.shard(pass.samples, classifier_.plan().y.samples);
@@ -50,14 +50,14 @@ class Head final : public Layer {
       hand_over(pass, class_token(saved.norm.y), stream_.rows(pass.samples).samples, pass.inputs.embeddings);
     }
     saved.d_logits = pass.tape.take(logits.rows, logits.cols, context_.compute);
-    loss_.run(logits, pass.inputs.from(samples.begin), pass.training ? smoothing_ : 0, saved.d_logits);
+    loss_.run(logits, pass.inputs.targets_of(samples), pass.training ? smoothing_ : 0, saved.d_logits);
   }
 
   void backward(const Pass& pass, const std::any& record, const Tensor& d_stream) const override {
     const Arena::Scope scope(context_.scratch());
     const Rows rows{pass.samples, kClassToken};
     const auto& [norm, mean, d_logits] = std::any_cast<const Saved&>(record);
-    if (norm_.is_frozen()) {
+    if (norm_.is_frozen() && !pass.earlier_layers_train) {
       classifier_.backward_parameters(rows, class_token(norm.y), d_logits, pass.stash);
       if (patches_) patches_->classifier.backward_parameters(rows, mean, d_logits, pass.stash);
       return;
@@ -90,7 +90,7 @@ class Head final : public Layer {
   Tensor class_token(const Tensor& normalised) const { return patches_ ? class_rows(stream_, normalised) : normalised; }
 
   void hand_over(const Pass& pass, const Tensor& from, Range samples, const Tensor& to) const {
-    const Index first = samples.begin - pass.inputs.positions.begin;
+    const Index first = samples.begin - pass.inputs.samples.begin;
     if (to.given()) context_.run(Copy{.from = from, .to = to.row_range({first, first + from.rows})});
   }
 

@@ -116,8 +116,8 @@ std::string ImageClassifier::layout_note(const Config& config, const Mesh& mesh,
 }
 
 // What the file leaves out is as in transformers.
-void ImageClassifier::follow(Config& config, HubSettings& found, const Json& json, const std::string& processor_type,
-                             bool interpolates) const {
+void ImageClassifier::fill_in_from(Config& config, HubSettings& found, const Json& json,
+                                   const std::string& processor_type, bool interpolates) const {
   found.require("num_channels", 3);
   found.require("qkv_bias", true);
   take_side(found, json, "image_size", 224);
@@ -144,15 +144,14 @@ void ImageClassifier::follow(Config& config, HubSettings& found, const Json& jso
   fill_in(config, found.settings);
 }
 
-std::vector<std::string> ImageClassifier::load_weights(const Config& config, const StoredModel& from,
-                                                       const Listing& listing, Use use, const StageParameters& stages,
-                                                       Parameters& parameters) const {
+FirstWeights ImageClassifier::open_first_weights(const Config& config, const StoredModel& from, const Listing& listing,
+                                                 Phase phase, const StageParameters& stages) const {
   if (!config.origins.contains("data.mean") || !config.origins.contains("data.std")) {
     throw InputError(fmt::format(
         "{} has no {}, which says what pixels the model expects. Add that file, or give data.mean and data.std",
         from.folder, kPreprocessorFile));
   }
-  return load_image_model(config, from, listing.classes, tensor_names(), use, stages, parameters);
+  return open_image_model(config, from, listing.classes, tensor_names(), phase, stages);
 }
 
 HubFiles ImageClassifier::hub_files(const Config& config, const StoredModel& /*from*/, const Listing& listing) const {

@@ -20,8 +20,8 @@ class ImageClassifier : public Model {
   std::string size_note(const Config& config) const override;
   std::string layout_note(const Config& config, const Mesh& mesh, Detail detail) const final;
 
-  std::vector<std::string> load_weights(const Config& config, const StoredModel& from, const Listing& listing, Use use,
-                                        const StageParameters& stages, Parameters& parameters) const final;
+  FirstWeights open_first_weights(const Config& config, const StoredModel& from, const Listing& listing, Phase phase,
+                                  const StageParameters& stages) const final;
   HubFiles hub_files(const Config& config, const StoredModel& from, const Listing& listing) const final;
 
  protected:
@@ -36,8 +36,11 @@ class ImageClassifier : public Model {
 
   // Adds what all families' folders have to `found`, and sets the keys that are still open. A model that `interpolates`
   // its positions in transformers takes its image size from the processor.
-  void follow(Config& config, HubSettings& found, const nlohmann::json& json, const std::string& processor_type,
-              bool interpolates) const;
+  void fill_in_from(Config& config, HubSettings& found, const nlohmann::json& json, const std::string& processor_type,
+                    bool interpolates) const;
 };
+
+const Model& vit_model();
+const Model& dinov2_model();
 
 }  // namespace vit

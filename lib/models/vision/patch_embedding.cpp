@@ -51,7 +51,7 @@ Tensor PatchEmbedding::read_images(const Pass& pass) const {
   const Range features = first.matmul.x_features;
   const Tensor image = pass.tape.take(own.size(), features.size(), context_.compute);
   context_.run(ExtractPatches{.images = pass.inputs.bytes,
-                              .samples = pass.inputs.from(own.samples.begin),
+                              .crops = pass.inputs.rows_of(pass.inputs.records, own.samples).row<Crop>(0),
                               .image_size = config_.model.image_size,
                               .patch_size = stem_.empty() ? config_.model.patch_size : 1,
                               .mean = channels(config_.data.mean),

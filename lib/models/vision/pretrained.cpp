@@ -38,11 +38,11 @@ std::array<Tap, 4> bicubic_taps(Index target, Index targets, Index sources) {
 class Pretrained {
  public:
   Pretrained(const Config& config, const StoredModel& from, const std::vector<std::string>& classes,
-             const TensorNames& names, const StageParameters& stages, Use use)
+             const TensorNames& names, const StageParameters& stages, Phase phase)
       : config_(config), stored_(open_weights(from.folder, names)), grid_(stored_grid()) {
-    if (use == Use::training || !stored_->size("classifier.weight"))
+    if (phase == Phase::training || !stored_->size("classifier.weight"))
       why_new_head_ = head_mismatch(from.classes, classes);
-    if (use == Use::evaluation && why_new_head_ && !config.embeddings) {
+    if (phase == Phase::evaluation && why_new_head_ && !config.embeddings) {
       throw InputError(stored_->path() +
                        ": this is a backbone with no classifier; train one, with it as model.init_from, or give "
                        "predict --embeddings");
@@ -139,12 +139,10 @@ class Pretrained {
 
 }  // namespace
 
-std::vector<std::string> load_image_model(const Config& config, const StoredModel& from,
-                                          const std::vector<std::string>& classes, const TensorNames& names, Use use,
-                                          const StageParameters& stages, Parameters& parameters) {
-  const Pretrained model(config, from, classes, names, stages, use);
-  for (const Parameter& parameter : parameters.all()) parameters.set(parameter, model.read(parameter));
-  return model.changes();
+FirstWeights open_image_model(const Config& config, const StoredModel& from, const std::vector<std::string>& classes,
+                              const TensorNames& names, Phase phase, const StageParameters& stages) {
+  const auto model = std::make_shared<Pretrained>(config, from, classes, names, stages, phase);
+  return {[model](const Parameter& parameter) { return model->read(parameter); }, model->changes()};
 }
 
 bool has_classifier(const std::string& folder) {

@@ -3,14 +3,14 @@
 
 #include "lib/checkpoint/stored_weights.hpp"
 #include "lib/data/task.hpp"
+#include "lib/engine/model.hpp"
 
 namespace vit {
 
-// As Model::load_weights. A head that was trained for other labels than `classes` is of no use to training, which
+// As Model::open_first_weights. A head that was trained for other labels than `classes` is of no use to training, which
 // starts one from zero. Evaluation refuses a model without a head, unless it is after the embeddings.
-std::vector<std::string> load_image_model(const Config& config, const StoredModel& from,
-                                          const std::vector<std::string>& classes, const TensorNames& names, Use use,
-                                          const StageParameters& stages, Parameters& parameters);
+FirstWeights open_image_model(const Config& config, const StoredModel& from, const std::vector<std::string>& classes,
+                              const TensorNames& names, Phase phase, const StageParameters& stages);
 
 bool has_classifier(const std::string& folder);
 

@@ -2,7 +2,7 @@
 #include <cmath>
 
 #include "lib/models/common/activation.hpp"
-#include "lib/models/common/causal_lm.hpp"
+#include "lib/models/language/causal_lm.hpp"
 
 namespace vit {
 namespace {
@@ -34,7 +34,7 @@ class Gpt2 final : public CausalLm {
     }
   }
 
-  void follow_folder(Config& config, const std::string& folder, const nlohmann::json& json) const override {
+  void read_config_of_folder(Config& config, const std::string& folder, const nlohmann::json& json) const override {
     HubSettings found(folder, json);
     found.require("scale_attn_weights", true);
     found.require("scale_attn_by_inverse_layer_idx", false);
@@ -54,7 +54,7 @@ class Gpt2 final : public CausalLm {
     found.take("hidden_dropout_prob", "resid_pdrop");
     found.take("attention_probs_dropout_prob", "attn_pdrop");
     if (!config.origins.contains("model.hidden_dropout_prob")) found.take("embedding_dropout_prob", "embd_pdrop", 0.1);
-    follow(config, found);
+    fill_in_from(config, found);
     found.set("intermediate_size", 4 * config.model.hidden_size);  // which is what a null n_inner means
     fill_in(config, {found.settings.back()});
   }
@@ -123,7 +123,7 @@ class Gpt2 final : public CausalLm {
 
 }  // namespace
 
-const Model& gpt2_model() {  // NOLINT(misc-use-internal-linkage): the registry declares it
+const Model& gpt2_model() {
   static const Gpt2 model;
   return model;
 }

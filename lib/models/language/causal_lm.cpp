@@ -1,4 +1,4 @@
-#include "lib/models/common/causal_lm.hpp"
+#include "lib/models/language/causal_lm.hpp"
 
 #include <fmt/format.h>
 #include <filesystem>
@@ -17,42 +17,18 @@ constexpr const char* kHead = "lm_head.weight";
 
 Index vocabulary(const Config& config) { return config.model.vocab_size.value_or(kByteVocabulary); }
 
-// A table's dimension of tokens, which is the first in the tensor of a Hugging Face folder.
-template <class Both>
-auto& tokens_of(Both& both, const ParameterSpec& table) {
-  return table.hub.transposed ? both.cols : both.rows;
-}
-
 // Tokens that `stored` lacks start at the mean of its own, so that the model at first gives them little probability.
 std::vector<float> read_table(StoredWeights& weights, const ParameterSpec& stored, const Parameter& table) {
   constexpr Index kAtOnce = 1024;
-  const bool by_columns = stored.hub.transposed;
-  const Range all{0, tokens_of(stored, stored).size()};
-  const Range own = tokens_of(table, stored);
-  const Range features = by_columns ? table.rows : table.cols;
-  if (own.end <= all.end) return weights.read(stored, table.rows, table.cols);
-
-  const auto place = [&](Range tokens, Index token, Index feature) {
-    return by_columns ? feature * tokens.size() + token - tokens.begin
-                      : (token - tokens.begin) * features.size() + feature;
-  };
-  std::vector<float> shard(own.size() * features.size());
-  std::vector<double> sums(features.size());
+  const Range all{0, stored.rows.size()};
+  std::vector<float> shard = weights.read(stored, all.overlap(table.rows), table.cols);
+  if (table.rows.end <= all.end) return shard;
+  std::vector<double> mean(table.cols.size());
   for (Index first = 0; first < all.end; first += kAtOnce) {
-    const Range some = all.overlap({first, first + kAtOnce});
-    const std::vector<float> values =
-        by_columns ? weights.read(stored, features, some) : weights.read(stored, some, features);
-    for (Index token = some.begin; token < some.end; ++token) {
-      for (Index feature = 0; feature < features.size(); ++feature) {
-        sums[feature] += values[place(some, token, feature)];
-        if (own.contains(token)) shard[place(own, token, feature)] = values[place(some, token, feature)];
-      }
-    }
+    for (std::size_t i = 0; const float value : weights.read(stored, all.overlap({first, first + kAtOnce}), table.cols))
+      mean[i++ % mean.size()] += value / static_cast<double>(all.end);
   }
-  for (Index token = std::max(own.begin, all.end); token < own.end; ++token) {
-    for (Index feature = 0; feature < features.size(); ++feature)
-      shard[place(own, token, feature)] = static_cast<float>(sums[feature] / static_cast<double>(all.end));
-  }
+  while (std::ssize(shard) < table.value.size()) shard.insert(shard.end(), mean.begin(), mean.end());
   return shard;
 }
 
@@ -109,7 +85,7 @@ void CausalLm::complete_with(Config& config, const std::map<std::string, std::st
                   "model.max_position_embeddings");
 }
 
-void CausalLm::follow(Config& config, const HubSettings& found) {
+void CausalLm::fill_in_from(Config& config, const HubSettings& found) {
   for (const char* key : {"model.vocab_size", "model.tie_word_embeddings"}) {
     if (config.show(key) == "null") config.origins.erase(key);
   }
@@ -139,22 +115,21 @@ std::string CausalLm::size_note(const Config& config) const {
                      format_count(vocabulary(config)));
 }
 
-std::vector<std::string> CausalLm::load_weights(const Config& config, const StoredModel& from,
-                                                const Listing& /*listing*/, Use use, const StageParameters& stages,
-                                                Parameters& parameters) const {
-  const std::unique_ptr<StoredWeights> weights = open_weights(from.folder, {backbone()});
+FirstWeights CausalLm::open_first_weights(const Config& config, const StoredModel& from, const Listing& /*listing*/,
+                                          Phase phase, const StageParameters& stages) const {
+  const std::shared_ptr<StoredWeights> weights = open_weights(from.folder, {backbone()});
   const std::string table = embedding(config).table.name;
   const nlohmann::json tied =
       read_hub_json(from.folder + "/" + kModelFile).value("tie_word_embeddings", nlohmann::json());
   const bool was_tied = tied.is_null() ? ties_by_default() : tied == true;
   const Index stored_size = weights->size(table).value_or(weights->size(kHead).value_or(0));
   const Index stored_tokens = stored_size / config.model.hidden_size;
-  const bool grows = use == Use::training && stored_tokens > 0 && stored_tokens < vocabulary(config);
+  const bool grows = phase == Phase::training && stored_tokens > 0 && stored_tokens < vocabulary(config);
 
   // A tied table may be stored under either of its names.
-  const auto is_table = [&](const ParameterSpec& spec) { return spec.name == table || spec.name == kHead; };
-  const auto as_stored = [&](ParameterSpec spec) {
-    if (is_table(spec) && grows) tokens_of(spec, spec) = {stored_tokens};
+  const auto is_table = [table](const ParameterSpec& spec) { return spec.name == table || spec.name == kHead; };
+  const auto as_stored = [=](ParameterSpec spec) {
+    if (is_table(spec) && grows) spec.rows = {stored_tokens};
     const std::string other = spec.name == kHead ? table : kHead;
     if (is_table(spec) && was_tied && !weights->size(spec.name) && weights->size(other)) spec.name = other;
     return spec;
@@ -165,18 +140,16 @@ std::vector<std::string> CausalLm::load_weights(const Config& config, const Stor
   if (has_both) stored[0].emplace_back(*std::ranges::find_if(stored[0], is_table)).name = kHead;
   weights->expect(stored, [&](const std::string& tensor) { return is_buffer(tensor); });
 
-  for (const Parameter& parameter : parameters.all()) {
-    const ParameterSpec spec = as_stored(parameter.spec);
-    const std::vector<float> values =
-        is_table(spec) ? read_table(*weights, spec, parameter) : weights->shard_of(parameter);
-    if (has_both && is_table(spec) && values != read_table(*weights, stored[0].back(), parameter)) {
-      throw InputError(fmt::format("{}, which would discard the trained head of the model in {}; set it to false",
-                                   config.quote("model.tie_word_embeddings"), from.folder));
-    }
-    parameters.set(parameter, values);
-  }
-  if (!grows) return {};
-  return {fmt::format("with {} at the mean of the others", counted(vocabulary(config) - stored_tokens, "new token"))};
+  const auto read = [=, &config, head = stored[0].back()](const Parameter& parameter) {
+    if (!is_table(parameter.spec)) return weights->shard_of(parameter);
+    std::vector<float> values = read_table(*weights, as_stored(parameter.spec), parameter);
+    if (!has_both || values == read_table(*weights, head, parameter)) return values;
+    throw InputError(fmt::format("{}, which would discard the trained head of the model in {}; set it to false",
+                                 config.quote("model.tie_word_embeddings"), weights->path()));
+  };
+  if (!grows) return {read};
+  return {read,
+          {fmt::format("with {} at the mean of the others", counted(vocabulary(config) - stored_tokens, "new token"))}};
 }
 
 HubFiles CausalLm::hub_files(const Config& config, const StoredModel& from, const Listing& listing) const {

@@ -14,8 +14,8 @@ class CausalLm : public Model {
   StreamShape stream(const Config& config) const final { return {config.sequence_length(), config.model.hidden_size}; }
   std::vector<LayerSpec> layers(const Config& config) const final;
   std::string size_note(const Config& config) const final;
-  std::vector<std::string> load_weights(const Config& config, const StoredModel& from, const Listing& listing, Use use,
-                                        const StageParameters& stages, Parameters& parameters) const final;
+  FirstWeights open_first_weights(const Config& config, const StoredModel& from, const Listing& listing, Phase phase,
+                                  const StageParameters& stages) const final;
   HubFiles hub_files(const Config& config, const StoredModel& from, const Listing& listing) const final;
 
  protected:
@@ -35,7 +35,10 @@ class CausalLm : public Model {
   // Gives `defaults` to the keys that are still open, and checks what all these families need.
   void complete_with(Config& config, const std::map<std::string, std::string>& defaults) const;
 
-  static void follow(Config& config, const HubSettings& found);  // applies the settings
+  static void fill_in_from(Config& config, const HubSettings& found);  // applies the settings
 };
+
+const Model& gpt2_model();
+const Model& llama_model();
 
 }  // namespace vit

@@ -1,4 +1,4 @@
-#include "lib/models/vit/class_token_block.hpp"
+#include "lib/models/vision/class_token_block.hpp"
 
 #include "lib/models/vision/shape.hpp"
 
@@ -49,14 +49,14 @@ class ClassTokenBlock final : public Layer {
     const Rows all{pass.samples, stream_.all_tokens()};
     const Rows first{pass.samples, kClassToken};
     const Tensor d_kept = class_rows(stream_, d_stream);
-    const Copy gradient = out_.gradient_operation(pass, kClassToken, d_kept);
+    const DropoutAdd gradient = out_.gradient_operation(pass, kClassToken, d_kept);
     mlp_.backward(pass, kClassToken, saved.mlp, d_kept, gradient);
     const Tensor d_mixed = out_.backward(pass, kClassToken, saved.out, d_kept, gradient);
     const Projections d_qkv = attention_->backward(saved.attention, d_mixed);
     const Tensor d_normed = keys_.backward(all, saved.input, d_qkv.keys, context_.compute, pass.stash);
     const Tensor d_queried = class_rows(stream_, d_normed);
     query_.backward(first, class_rows(stream_, saved.norm.y), d_qkv.queries, DType::f32, pass.stash,
-                    Copy{.to = d_queried, .plus = d_queried});
+                    DropoutAdd{.to = d_queried, .plus = d_queried});
     norm_.backward(saved.norm, d_normed, d_stream);
   }
 

@@ -5,7 +5,7 @@
 #include <numbers>
 
 #include "lib/base/text.hpp"
-#include "lib/models/common/causal_lm.hpp"
+#include "lib/models/language/causal_lm.hpp"
 
 namespace vit {
 namespace {
@@ -106,7 +106,7 @@ class Llama final : public CausalLm {
     }
   }
 
-  void follow_folder(Config& config, const std::string& folder, const nlohmann::json& json) const override {
+  void read_config_of_folder(Config& config, const std::string& folder, const nlohmann::json& json) const override {
     HubSettings found(folder, json);
     for (const auto& [field, fallback] : {std::pair{"vocab_size", 32000},
                                           {"max_position_embeddings", 2048},
@@ -123,7 +123,7 @@ class Llama final : public CausalLm {
     if (json.value("pad_token_id", nlohmann::json()) != -1)
       found.take("pad_token_id", "pad_token_id");  // -1 is an old "none"
     take_rope(json, found);
-    follow(config, found);
+    fill_in_from(config, found);
   }
 
  protected:
@@ -200,7 +200,7 @@ class Llama final : public CausalLm {
 
 }  // namespace
 
-const Model& llama_model() {  // NOLINT(misc-use-internal-linkage): the registry declares it
+const Model& llama_model() {
   static const Llama model;
   return model;
 }

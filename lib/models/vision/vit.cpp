@@ -2,9 +2,9 @@
 #include <bit>
 
 #include "lib/models/common/activation.hpp"
+#include "lib/models/vision/class_token_block.hpp"
 #include "lib/models/vision/image_classifier.hpp"
 #include "lib/models/vision/shape.hpp"
-#include "lib/models/vit/class_token_block.hpp"
 
 namespace vit {
 namespace {
@@ -41,7 +41,7 @@ class Vit final : public ImageClassifier {
     return model_type == type() || model_type == kStemModelType;
   }
 
-  void follow_folder(Config& config, const std::string& folder, const nlohmann::json& json) const override {
+  void read_config_of_folder(Config& config, const std::string& folder, const nlohmann::json& json) const override {
     HubSettings found(folder, json);
     found.require("model_type", json.contains("stem_channels") ? kStemModelType : "vit");
     found.take("intermediate_size", "intermediate_size", 3072);
@@ -49,7 +49,7 @@ class Vit final : public ImageClassifier {
       Setting& stem = found.settings.emplace_back(Setting{"model.stem_channels", found.path(), Setting::Form::list});
       for (const nlohmann::json& channels : json["stem_channels"]) stem.items.push_back(text_of(channels));
     }
-    follow(config, found, json, "ViT", false);
+    fill_in_from(config, found, json, "ViT", false);
   }
 
   std::optional<std::string> export_note(const Config& config) const override {
@@ -113,7 +113,7 @@ class Vit final : public ImageClassifier {
 
 }  // namespace
 
-const Model& vit_model() {  // NOLINT(misc-use-internal-linkage): the registry declares it
+const Model& vit_model() {
   static const Vit model;
   return model;
 }

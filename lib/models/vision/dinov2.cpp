@@ -26,12 +26,12 @@ class Dinov2 final : public ImageClassifier {
 
   std::string size_note(const Config& config) const override { return ", dinov2" + ImageClassifier::size_note(config); }
 
-  void follow_folder(Config& config, const std::string& folder, const nlohmann::json& json) const override {
+  void read_config_of_folder(Config& config, const std::string& folder, const nlohmann::json& json) const override {
     HubSettings found(folder, json);
     found.require("use_swiglu_ffn", false);
     found.take("layerscale_value", "layerscale_value");
     found.take("drop_path_rate", "drop_path_rate");
-    follow(config, found, json, "Bit", true);
+    fill_in_from(config, found, json, "Bit", true);
     const nlohmann::json ratio = json.value("mlp_ratio", nlohmann::json(4));
     if (!ratio.is_number()) throw InputError(found.path() + ": mlp_ratio must be a number");
     found.set("intermediate_size", ratio.get<double>() * static_cast<double>(config.model.hidden_size));
@@ -75,7 +75,7 @@ class Dinov2 final : public ImageClassifier {
 
 }  // namespace
 
-const Model& dinov2_model() {  // NOLINT(misc-use-internal-linkage): the registry declares it
+const Model& dinov2_model() {
   static const Dinov2 model;
   return model;
 }
