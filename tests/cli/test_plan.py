@@ -103,14 +103,14 @@ class Plan(Case):
         job = ["parallel={machine: h100, recompute: false}", "precision=bf16", "train.batch_size=300"]
         one = self.plan(1, *job)["layouts"][0]
         answer = self.plan(4, *job, flags=["--train-samples", 3_000_299])
-        self.assertEqual(answer["train_images"], 3_000_299)
+        self.assertEqual(answer["train_samples"], 3_000_299)
         for layout in [*answer["layouts"], self.plan(4, *job, "parallel.recompute=true")["layouts"][0]]:
             seconds = layout["step_seconds"]
             self.assertAlmostEqual(layout["samples_per_second"] * seconds, 300)
             self.assertAlmostEqual(layout["share_of_peak"] * 4 * 989e12 * seconds / one["flops"], 1)
         self.assertAlmostEqual(answer["layouts"][0]["epoch_seconds"] / answer["layouts"][0]["step_seconds"], 10_000)
         self.assertAlmostEqual(one["epoch_seconds"] / one["step_seconds"], 166)
-        self.assertEqual(self.plan(1, "data={source: generated, max_train_images: 700}")["train_images"], 700)
+        self.assertEqual(self.plan(1, "data={source: generated, max_train_images: 700}")["train_samples"], 700)
         text = self.vit_train("plan", "--ranks", 1, settings=job).stdout
         self.assertRegex(text, rf"as in CIFAR-10[\s\S]* {round(one['samples_per_second']):,} +\d+% ")
 
