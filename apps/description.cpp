@@ -9,7 +9,10 @@
 
 #include "lib/base/table.hpp"
 #include "lib/base/units.hpp"
+#include "lib/data/tokens/folder.hpp"
+#include "lib/data/tokens/tokenizer.hpp"
 #include "lib/engine/summary.hpp"
+#include "lib/models/model_folder.hpp"
 #include "lib/nn/chunk.hpp"
 #include "lib/pipeline/timeline.hpp"
 
@@ -17,6 +20,25 @@ namespace vit {
 namespace {
 
 using Json = nlohmann::ordered_json;
+
+// Of a checkpoint's tensors, its config, and the model's text files as far as those are at hand.
+Index bytes_on_disk(const Job& job) {
+  const Config& config = job.config;
+  Index bytes = checkpoint_bytes(job) + std::ssize(config.to_yaml());
+  try {
+    Tokenizer beside;
+    if (config.model.vocab_size && config.data.source == DataSource::files && stamp_of(config.data.path)) {
+      const Corpus corpus = find_corpus(config.data.path);
+      if (corpus.is_text) beside = Tokenizer::of_bytes();
+      for (const std::string& folder : corpus.folders) beside = beside.joined_with(Tokenizer::read(folder));
+    }
+    for (const auto& file : job.model->hub_files(config, stored_model(config), {.tokenizer = beside.files()}))
+      bytes += std::ssize(file.second);
+  } catch (const InputError&) {
+    return bytes;  // a run says what is wrong with them
+  }
+  return bytes;
+}
 
 Place first_of_stage(const Mesh& mesh, std::size_t stage) {
   return {mesh, mesh.first_rank_of_stage(static_cast<int>(stage))};
@@ -210,7 +232,7 @@ Json rank_json(const Job& job, const Place& place, const std::vector<Range>& blo
 void describe_as_table(const Job& job, std::optional<int> ranks_per_host, std::ostream& out) {
   const std::vector<Footprint> stages = dry_run_stages(job);
   out << summarise(job, stages, Detail::full) << '\n';
-  out << fmt::format("disk     {} for each checkpoint, of which {} kept\n", format_bytes(checkpoint_bytes(job)),
+  out << fmt::format("disk     {} for each checkpoint, of which {} kept\n", format_bytes(bytes_on_disk(job)),
                      counted(job.config.checkpoint.keep, "is", "are"));
   out << "\nThe first rank of each stage, which has its largest shards\n" << stage_table(job, stages).text();
   if (job.pipeline.stages > 1) out << schedule_text(job);
@@ -224,7 +246,7 @@ void describe_as_json(const Job& job, std::optional<int> ranks_per_host, std::os
   const Mesh& mesh = job.mesh;
   Json head{{"tp_mode", mesh.mode().name},
             {"parameter_count", count_parameters(job)},
-            {"checkpoint_bytes", checkpoint_bytes(job)}};
+            {"checkpoint_bytes", bytes_on_disk(job)}};
   for (const auto& [name, axes] : named_groups(mesh)) {
     head["sizes"][name] = mesh.size(axes);
     if (ranks_per_host)

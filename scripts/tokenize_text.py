@@ -44,6 +44,7 @@ try:
     import pyarrow.parquet
     import transformers
     from tqdm import tqdm
+    from transformers.models.auto.tokenization_auto import get_tokenizer_config
 except ImportError as error:
     print(f"error: {error}. Start this script with `uv run` or `pipx run`, or else first run:", file=sys.stderr)
     print('  pip install "transformers[sentencepiece]>=5,<6" jinja2 pyarrow', file=sys.stderr)
@@ -57,6 +58,7 @@ DECOMPRESSORS: dict[str, Callable[[IO[bytes]], Any]] = {
     ".zstd": lambda file: pyarrow.input_stream(file, compression="zstd"),
 }
 JSON_SUFFIXES = {".json", ".jsonl", ".ndjson", ".jsonlines", ".jl"}
+JSON_START = re.compile(r'[\s\ufeff]*(\[\s*)?\{\s*"|[\s\ufeff]*\[\s*"')
 BETWEEN_VALUES = re.compile("[ \t\n\ufeff]*")  # `cat` leaves each file's byte-order mark in
 
 # Lengths, in characters.
@@ -115,7 +117,8 @@ def read_json(file: IO[str], path: Path, key: str | None) -> Iterator[Record]:
     if len(first) == 1:
         first = [(first[0][0], unwrap(first[0][1], key))]
     for place, value in itertools.chain(first, values):
-        if isinstance(value, list):
+        # Among other values, a list such as ["id", "text"] is a row, whose cells are not all documents.
+        if isinstance(value, list) and (len(first) == 1 or all(isinstance(item, dict) for item in value)):
             yield from ((f"{place}: item {number}", item) for number, item in enumerate(value, 1))
         else:
             yield place, value
@@ -159,6 +162,16 @@ def read_plain_text(file: IO[str]) -> Document:
     return itertools.chain([block], iter(lambda: file.read(PIECE), ""))
 
 
+def open_text(stored: IO[bytes], path: Path, encoding: str) -> IO[str]:
+    decompress = DECOMPRESSORS.get(path.suffix.lower())
+    return io.TextIOWrapper(decompress(stored) if decompress else stored, encoding)
+
+
+def starts_as_json(path: Path, encoding: str) -> bool:
+    with path.open("rb") as stored:
+        return bool(JSON_START.match(open_text(stored, path, encoding).read(256)))
+
+
 def read_documents(
     stored: IO[bytes], path: Path, args: argparse.Namespace
 ) -> Iterator[tuple[str, Document | Conversation]]:
@@ -167,9 +180,8 @@ def read_documents(
     if ".parquet" in suffixes:
         records = read_parquet(stored, path, args.json_key)
     else:
-        decompress = DECOMPRESSORS.get(path.suffix.lower())
-        file = io.TextIOWrapper(decompress(stored) if decompress else stored, args.encoding)
-        if not suffixes & JSON_SUFFIXES:
+        file = open_text(stored, path, args.encoding)
+        if not suffixes & JSON_SUFFIXES and not starts_as_json(path, args.encoding):
             yield str(path), read_plain_text(file)
             return
         records = read_json(file, path, args.json_key)
@@ -318,6 +330,22 @@ def load_tokenizer(name: str) -> Any:
     return tokenizer
 
 
+def choose_opening(tokenizer: Any, args: argparse.Namespace) -> None:
+    """transformers 4 obeys `add_bos_token` in tokenizer_config.json, and version 5 only what tokenizer.json says."""
+    has_opening = bool(conversations.opening_of(tokenizer))
+    if args.bos is None:
+        stated = get_tokenizer_config(tokenizer.name_or_path).get("add_bos_token") if tokenizer.bos_token else None
+        if stated not in (None, has_opening):
+            raise InputError(
+                f"{args.tokenizer}: add_bos_token is {json.dumps(stated)}, but tokenizer.json says otherwise, so "
+                "transformers 4 and 5 start a text differently; choose with --bos or --no-bos"
+            )
+    elif args.bos != has_opening:
+        if args.bos and not tokenizer.bos_token:
+            raise InputError(f"{args.tokenizer}: the tokenizer has no start token; leave out --bos")
+        tokenizer.add_bos_token = args.bos
+
+
 def choose_ending(tokenizer: Any, args: argparse.Namespace) -> list[int]:
     """It becomes the tokenizer's end-of-text token, so that a model that learns from this data stops there."""
     if args.no_eos:
@@ -350,6 +378,8 @@ def is_saved_in(folder: Path, tokenizer: Any, with_template: bool) -> bool:
         raise InputError(
             f"{folder}: this has another tokenizer or end token, and its files share one; use a new folder"
         )
+    if conversations.opening_of(earlier) != conversations.opening_of(tokenizer):
+        raise InputError(f"{folder}: this has another start token, and its files share one; use a new folder")
     if with_template and tokenizer.chat_template and earlier.chat_template != tokenizer.chat_template:
         if earlier.chat_template:
             raise InputError(f"{folder}: this has another chat template, and its files share one; use a new folder")
@@ -358,11 +388,14 @@ def is_saved_in(folder: Path, tokenizer: Any, with_template: bool) -> bool:
 
 
 def save_tokenizer(tokenizer: Any, folder: Path) -> None:
-    """With the two names that transformers 5 has changed spelt as before, so that version 4 loads it too."""
+    """With what transformers 5 has renamed or leaves out as before, so that version 4 loads it alike."""
     tokenizer.save_pretrained(folder)
     file = folder / "tokenizer_config.json"
     text = file.read_bytes().replace(b'"TokenizersBackend"', b'"PreTrainedTokenizerFast"')
-    file.write_bytes(text.replace(b'"extra_special_tokens": [', b'"additional_special_tokens": ['))
+    settings = json.loads(text.replace(b'"extra_special_tokens": [', b'"additional_special_tokens": ['))
+    if tokenizer.bos_token:
+        settings["add_bos_token"] = bool(conversations.opening_of(tokenizer))
+    file.write_text(json.dumps(settings, indent=2) + "\n")
 
 
 # ---- The output
@@ -434,6 +467,7 @@ def run(args: argparse.Namespace) -> str:
         raise InputError(f"--output is a folder; add the files' name, as in {Path(args.output) / 'train'}")
     prefix = Path(args.output.removesuffix(".bin"))
     tokenizer = load_tokenizer(args.tokenizer)
+    choose_opening(tokenizer, args)
     with closing(read_inputs(args)) as items:  # which ends the progress bar before an error is printed
         return f"{prefix}.bin has {write_output(items, tokenizer, prefix, args)}"
 
@@ -445,6 +479,9 @@ def main() -> int:
     parser.add_argument("--output", required=True, metavar="PREFIX", help="writes PREFIX.bin, and PREFIX.idx for text")
     parser.add_argument("--json-key", help="read this field as plain text (default: a conversation, or else text)")
     parser.add_argument("--encoding", default="utf-8-sig", help="of the inputs (default: UTF-8)")
+    parser.add_argument(
+        "--bos", action=argparse.BooleanOptionalAction, help="put a start token first (default: as the tokenizer does)"
+    )
     eos = parser.add_mutually_exclusive_group()
     eos.add_argument("--eos", metavar="TOKEN", help="ends each document or answer (default: the tokenizer's own)")
     eos.add_argument("--no-eos", action="store_true", help="put nothing after a document")

@@ -29,7 +29,8 @@ class EvalCommand final : public Command {
     World::guard([&] { totals = evaluate(job, world, launch.worker(), loader, *scorer); });
     require_finite_logits(totals, job.config);
 
-    const EvalRecord record(job.task(), data->listing().scored, totals, *scorer);
+    const EvalRecord record(job.task(), trained.knows_data ? DataSplit::train : data->listing().scored, totals,
+                            *scorer);
     nlohmann::ordered_json json{{"model", job.config.model.init_from.value_or("")}};
     record.add_fields(json);
     scorer->add_fields(json);

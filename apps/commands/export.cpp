@@ -26,6 +26,8 @@ class ExportCommand final : public Command {
   int run(const ConfigArguments& arguments, const World& world) const override {
     TrainedModel trained = read_trained_model(arguments, folder_, world);
     trained.config.precision = Precision::fp32;  // nothing is computed
+    std::optional<std::string>& tokenizer = trained.config.data.tokenizer;
+    if (trained.run && tokenizer == trained.run->config.data.tokenizer) tokenizer.reset();  // the model has its copy
     const Job job = evaluation_job(trained, nullptr, world);
     const std::string& source = job.source.folder;
     const fs::path output = (fs::path(output_) / "").parent_path();

@@ -28,9 +28,10 @@ struct DataRequest {
 struct Listing {
   // Of every split, in an order that does not depend on the request. It is null if `checksum` covers the content.
   std::shared_ptr<const FileSet> files;
-  Checksum checksum = 0;               // of what the files' bytes do not say, such as each sample's split and label
-  DataSplit scored = DataSplit::test;  // what an evaluation reads
-  bool held_out = false;               // whether `data.val_fraction` has cut that from the training data
+  Checksum checksum = 0;                  // of what the files' bytes do not say, such as each sample's split and label
+  DataSplit scored = DataSplit::test;     // what an evaluation reads
+  bool held_out = false;                  // whether `data.val_fraction` has cut that from the training data
+  std::vector<std::string> scored_files;  // those of `files` that are scored whole
 
   std::vector<std::string> classes;  // the names of the model's labels from now on, if they have any
   FileTexts tokenizer;               // for the exported model

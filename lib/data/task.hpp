@@ -83,9 +83,15 @@ class Task : public Interface {
   virtual std::optional<Index> known_train_samples(const Config& config) const = 0;
 };
 
-// Whether `data.source` is `generated`. All ranks call this, and throw InputError if they disagree.
+// Whether `data.source` is `generated`. All ranks call this, and throw InputError if they disagree or if the
+// config names files too.
 inline bool is_generated(const Config& config, const World& world) {
   const Index own = config.data.source == DataSource::generated ? 1 : 0;
+  world.run_or_fail_on_all_ranks([&] {
+    if (own == 0 || !config.given.contains("data.path") || config.data.path == DataConfig{}.path) return;
+    throw InputError(config.quote("data.path") + ", but " + config.quote("data.source") +
+                     ", so no file would be read. Set data.source=files, or leave data.path out");
+  });
   std::array any{own, 1 - own};
   world.max(any);
   if (any[0] == any[1]) throw InputError("the ranks have found different kinds of data in " + config.data.path);

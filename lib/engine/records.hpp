@@ -24,7 +24,9 @@ struct StepRecord {
 
 struct EvalRecord {
   EvalRecord(const Task& task, DataSplit scored, const Totals& totals, const Scorer& scorer)
-      : split(scored == DataSplit::val ? "val" : "test"),
+      : split(scored == DataSplit::val    ? "val"
+              : scored == DataSplit::test ? "test"
+                                          : "train"),
         loss(totals.loss / totals.targets),
         correct(static_cast<Index>(totals.correct)),
         total(static_cast<Index>(totals.targets)),

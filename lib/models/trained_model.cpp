@@ -7,6 +7,7 @@
 #include "lib/checkpoint/directory.hpp"
 #include "lib/config/run_files.hpp"
 #include "lib/config/values.hpp"
+#include "lib/data/split_name.hpp"
 #include "lib/models/model_folder.hpp"
 #include "lib/models/registry.hpp"
 #include "lib/models/stored_run.hpp"
@@ -97,12 +98,30 @@ void require_untrained(const RunRecord& run, const Listing& listing, const Confi
     throw InputError(fmt::format("{}, but the run has trained on all but {} of {}", config.quote("data.val_fraction"),
                                  run.config.show("data.val_fraction"), config.data.path));
   }
-  if (!run.data || has_content_of(run, listing, config, world)) return;
+  if (!run.data || (run.listing == listing.checksum && has_content_of(run, listing, config, world))) return;
   throw InputError(
       fmt::format("{} has changed since the run, so the part that it held out cannot be told from what it trained on. "
                   "Give data.path "
                   "only what is to be scored",
                   config.data.path));
+}
+
+// The first file that lies in the run's data, with or without following links, and whose path there holds it not out.
+std::optional<std::string> find_training_file(const RunRecord& run, const std::vector<std::string>& files) {
+  if (run.config.data.source != DataSource::files) return std::nullopt;
+  for (const bool follows : {false, true}) {
+    const auto resolved = [&](const fs::path& path) {
+      std::error_code ignored;
+      return follows ? fs::canonical(path, ignored) : fs::absolute(path, ignored).lexically_normal();
+    };
+    const fs::path top = resolved(run.config.data.path);
+    for (const std::string& file : files) {
+      const fs::path inner = resolved(file).lexically_relative(top);
+      if (!inner.empty() && *inner.begin() != ".." && split_named(part_naming_split(inner)) <= DataSplit::train)
+        return file;
+    }
+  }
+  return std::nullopt;
 }
 
 }  // namespace
@@ -150,6 +169,10 @@ std::shared_ptr<const Data> open_data_to_score(TrainedModel& trained, const Worl
           "data.label_column", "data.label_tables", "data.tokenizer", "data.token_bits"});
     data = task.open(config, {Phase::evaluation, trained.model, true, run->skipped}, world);
     if (data->listing().held_out) require_untrained(*run, data->listing(), config, world);
+  } else if (run && world.rank() == 0) {
+    const std::optional<std::string> file = find_training_file(*run, data->listing().scored_files);
+    trained.knows_data = file.has_value();
+    if (file) config.warnings.push_back(*file + " lies in the run's training data, so the score is called train");
   }
   config = with_listing(config, data->listing());
   return data;

@@ -40,6 +40,11 @@ class Splits(ImageCase):
             split("seg_train/seg_train/{}/", "seg_test/seg_test/{}/") | pictures("seg_pred/", {"x": 2}),
             split("train/{}/", "Val Set/{}/"),
             split("train_val/{}/"),
+            split("trainset/{}/", "testset/{}/"),
+            split("TrainImages/{}/", "PetsEval/{}/"),
+            split("trainval/{}/", "held_out/{}/"),
+            split("{}/train/", "{}/test/"),
+            split("pets/{}/", "pets/{}/Validation/"),
             split("Train_Test/Train/{}/", "Train_Test/test/{}/") | {"class_dict.csv": b"name,colour\ncat,grey"},
             split("{}/") | {"labels.txt": b"cat\nemu", "plot.png": JPEG},
             split(test="val/{}/") | pictures("test/unknown/", {"x": 2}),
@@ -60,6 +65,25 @@ class Splits(ImageCase):
             root = self.lay_out(split() | {name: b"x" if "heic" in name else JPEG})
             self.assert_refused([cause], f"data.path={root}")
             self.assertEqual(self.result(root, f"data.skipped_images=[{folder}]"), expected)
+
+    def test_a_split_further_down_is_never_pooled(self):
+        expected = self.result(self.lay_out(split()))
+        root = self.lay_out(split("images/train/{}/", "images/test/{}/") | pictures("previews/", {"x": 2}))
+        self.assert_refused(["images/test/: this may be a split"], f"data.path={root}")
+        self.assertEqual(self.result(root, "data.skipped_images=[previews]"), expected)
+        self.assert_data_refused([(split("{}/", "{}/for a test/"), "this may be a split")])
+        self.result(self.lay_out(pictures("{}/", dict.fromkeys(["contest", "latest", "trains", "valley"], 3))))
+        self.assertEqual(len(self.names), 4)
+
+    def test_renamed_images_are_other_data(self):
+        root = self.lay_out(pictures("{}/", {"a": 9, "b": 9}))
+        job = [*SMALL, f"data.path={root}", "output.dir=run"]
+        self.vit_train(settings=job)
+        self.assertIn("of 2)", self.vit_train("eval", "--model", "run").stdout)
+        for path in list((self.folder / root).glob("*/*")):
+            path.rename(path.with_name("new_" + path.name))
+        self.assertIn("holds other data", self.vit_train(settings=[*job, "train.max_steps=3"], status=2).stderr)
+        self.assertIn("has changed since the run", self.vit_train("eval", "--model", "run", status=2).stderr)
 
     def test_a_split_that_is_asked_for_is_never_replaced(self):
         everything = self.lay_out(split() | pictures("val/{}/", {"cat": 5}))
@@ -166,6 +190,11 @@ class Broken(ImageCase):
         self.vit_train(settings=[*job, "train.max_steps=4"])
         for line, loss in zip(read_metrics(self.folder / "run", "step"), expected[:4], strict=True):
             self.assertLess(abs(line["loss"] - loss), 1e-5)
+
+    def test_skipping_never_takes_a_whole_split_away(self):
+        broken = dict.fromkeys(pictures("test/{}/", {"cat": 2, "émeu": 1}), b"")
+        job = [f"data.path={self.lay_out(split() | broken)}", "data.skip_broken_images=true"]
+        self.assert_refused(["no labelled image to score"], *job)
 
     def test_in_a_large_folder_damage_may_show_only_when_the_image_is_used(self):
         good = png(bytes(3072))

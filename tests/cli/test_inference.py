@@ -71,6 +71,11 @@ class Trained(Case):
         text = self.vit_train("eval", "--model", "moved/model", settings=["data.path=few"]).stdout
         self.assertRegex(text, r"\nred +4 +3 +75\.00% +blue \(1\)\n\ntest loss .* accuracy 75\.00% \(3 of 4\)")
 
+    def test_eval_calls_a_score_on_training_images_so(self):
+        for path, wanted in [("data/train", ("train", 12)), ("data/test", ("test", 9))]:
+            answer = self.ask("eval", "--model", "run", settings=[f"data.path={path}"])
+            self.assertEqual((answer["split"], answer["total"]), wanted)
+
     def test_predict_sees_what_evaluation_sees_on_any_layout(self):
         shutil.rmtree(self.folder / "data/train")
         alone = self.ask("predict", *self.images, settings=["model.init_from=run/model", "data.path=nowhere"])

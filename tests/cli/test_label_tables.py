@@ -60,6 +60,11 @@ class Accepted(ImageCase):
             with_tables("{}/metadata.jsonl", [], '{{"file_name": "{name}", "label": "{label}", "box": [1, 2]}}'),
             with_tables("{}.csv", ["Pets,"], "{name},{label}"),
             with_tables("meta/{}_list.txt", ["# pets"], "SPLIT/{stem}  {label}"),
+            with_tables("{}list01.txt", [], "SPLIT/{name} {label}"),
+            with_tables("{}.lst", [], "7\t{label}\tSPLIT/{name}"),
+            split()
+            | {"train_log.csv": b"epoch,phase,loss\n" + b"1,train,0.5\n1,val,0.6\n" * 2, "info.json": b'{"by": "Ann"}'}
+            | {"sizes.csv": text("file,width,height", *rows(FLAT, "train/", "{name},32,32"))},
             marks,
             FLAT | {"metadata.csv": text("file_name,label", *reversed(both), both[0])},
             split(test="val/images/")
@@ -73,10 +78,10 @@ class Accepted(ImageCase):
             files, lines = pooled([header], form, *more)
             return files | {"metadata.csv": text(*lines)}
 
-        def lists(form, folder):
+        def lists(form, folder, name="{}.txt"):
             files, lines = pooled([], "{split}" + form, folder, "val")
             return files | {
-                f"{part}.txt": text(*(line.removeprefix(part) for line in lines if line.startswith(part)))
+                name.format(part): text(*(line.removeprefix(part) for line in lines if line.startswith(part)))
                 for part in ("train", "val")
             }
 
@@ -89,6 +94,17 @@ class Accepted(ImageCase):
             table("path,label,is_valid", "{path},{label},{split}", "{}/", "True", "False"),
             lists("{path} {label}", "my photos/"),
             lists("{path}", "{}/"),
+            lists("{path},{label}", "images/", "{}/labels.csv"),
+            table("path,label,is_training_image", "{path},{label},{split}", "images/", "0", "1"),
+            table("path,label,in_test", "{path},{label},{split}", "images/", "yes", "no"),
+            table("path,holdout", "{path},{split}", "{}/", "True", "False"),
+            table("path,label,train_set", "{path},{label},{split}", "images/", "0", "1"),
+            table("path,label,part", "{path},{label},{split}", "images/", "test_set", "train_set"),
+            table("path,label,subset", "{path},{label},{split}", "images/", "eval"),
+            table("path,label,Usage", "{path},{label},{split}", "images/", "PublicTest", "Training"),
+            table("path,label,is_val,is_test", "{path},{label},{split}", "images/", "0,1", "0,0"),
+            {name.replace("train/", "all/train/").replace("test/", "all/test/"): data for name, data in folders.items()}
+            | {"more/a.jpg": JPEG, "labels.csv": text("file,label", "a.jpg,", *rows(pictures("", COUNTS), ""))},
         ]
         self.assert_same_run(cases, self.result(self.lay_out(folders)))
 
@@ -103,11 +119,21 @@ class Accepted(ImageCase):
         self.assert_same_run(cases, self.result(self.lay_out(pictures("{}/", COUNTS))))
 
     def test_a_number_is_one_class_however_it_is_written_and_a_missing_value_is_none(self):
-        labels = ["1", "1.0", "1.00e+00", "2", "2.0", "2", "2", "NA", "-1", "nan", ""]
+        labels = ["1", "1.0", "1.00e+00", "2", "2.0", "2", "2", "NA", "-1", "nan", "", "None", "?", "inf"]
         files = {f"{i}.jpg": JPEG for i in range(len(labels))}
         self.result(self.lay_out(files | {"labels.csv": text("id,label", *map("{},{}".format, range(99), labels))}))
-        self.assertIn("ignores 4 images without a label", self.output)
+        self.assertIn("ignores 7 images without a label", self.output)
         self.assertIn("images: 1 2+1, 2 3+1\n", self.output)
+
+    def test_rows_that_are_skipped_are_named_and_leave_their_split(self):
+        files, lines = pooled(["file,label,split"], "{path},{label},{split}")
+        skip = "data.skip_broken_images=true"
+        expected = self.result(self.lay_out(files | {"a.csv": text(*lines)}))
+        self.assertEqual(self.result(self.lay_out(files | {"a.csv": text(*lines, "x.png,cat,test")}), skip), expected)
+        self.assertIn('a.csv:16: "x.png" is not there; it is skipped', self.output)
+        trained = {path: data for path, data in files.items() if any(path in one for one in lines if "train" in one)}
+        root = self.lay_out(trained | {"a.csv": text(*lines)})
+        self.assert_refused(["no labelled image to score"], f"data.path={root}", skip)
 
     def test_keys_settle_what_is_ambiguous(self):
         expected = self.result(self.lay_out(split()))
@@ -152,6 +178,15 @@ class Refused(ImageCase):
                 (files | {"val.txt": b""}, "names no image"),
                 (files | {"train.txt": b"cat0.png 0 1 0"}, "train.txt:1:", "one label"),
                 (files | {"labels.xlsx": b"PK"}, "labels.xlsx: a table is read only as CSV"),
+                (files | {"pets.xlsx": b"PK"}, "pets.xlsx: a table is read only as CSV"),
+                (files | {"data.json": b'{"cat0.png": "cat"}'}, "data.json: a table is read only as CSV"),
+                (files | {"labels.json": b"[0, 1, 1]", "classes.txt": b"cat\nemu"}, "labels.json: "),
+                (table("x0,x\némeu0,émeu") | {"folds.json": b'{"val": ["x0"]}'}, "folds.json: a table is read"),
+                (table("b,pug\nc,chow\nd,chow", "id,breed", "a,pug", name="pets.csv"), "seems to give labels"),
+                (files | {"labels.txt": b"a 0\nb 1\nc 0\nd 1\ne 1"}, "seems to give labels"),
+                (table("x0,None\némeu0,dog"), 'metadata.csv:3: "None" may be a class or no label'),
+                (table("x0,dog,1", "image,label,subset", "cat0,cat,0"), 'metadata.csv:2: the split is "0"'),
+                (table("x0,dog,1,1", "image,label,is_train,is_test", "cat0,cat,1,0"), "disagree on the split"),
                 (FLAT | {"train.txt": b"test/cat0.png 0"}, "would be trained on"),
             ]
         )

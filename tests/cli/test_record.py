@@ -70,6 +70,40 @@ class Data(TokenCase):
         more = self.vit_train("eval", "--model", "run", settings=["data.val_fraction=0.5"], status=2)
         self.assertIn("has trained on all but 0.1", more.stderr)
 
+    def test_a_score_on_a_part_of_the_training_data_is_called_so(self):
+        for name, count in {"train_0": 400, "train_1": 300, "val": 50, "test": 60}.items():
+            self.tokens(f"all/{name}.bin", count)
+        self.run_to(1, "data.path=all")
+        (self.folder / "link.bin").symlink_to("all/train_1.bin")
+        for path, wanted in [
+            ("all/train_0.bin", ("train", 399)),
+            ("link.bin", ("train", 299)),
+            ("all/test.bin", ("test", 59)),
+            ("data.bin", ("test", 399)),
+        ]:
+            got = self.score("run", f"data.path={path}")
+            self.assertEqual((got["split"], got["total"]), wanted)
+
+    def test_a_tokenizer_that_is_named_later_is_exported_or_refused(self):
+        for name, size in {"mine": 23, "large": 24}.items():
+            vocabulary = {f"word{i}": i for i in range(size)}
+            (self.folder / f"{name}.json").write_text(json.dumps({"model": {"vocab": vocabulary}}))
+        mine, large, size = "data.tokenizer=mine.json", "data.tokenizer=large.json", "model.vocab_size=23"
+        self.run_to(1, size)
+        self.assertIn("began with none", self.run_to(2, size, mine, status=2).stderr)
+        export = ["export", "--model", "run", "--output", "out"]
+        self.assertIn("has 24 tokens", self.vit_train(*export, settings=[large], status=2).stderr)
+        self.vit_train(*export, settings=[mine])
+        self.assertEqual(read_json(self.folder / "out/tokenizer.json"), read_json(self.folder / "mine.json"))
+
+        self.run_to(1, mine, name="with")
+        self.assertIn("began with another", self.run_to(2, large, name="with", status=2).stderr)
+        self.run_to(2, mine, name="with")
+        (self.folder / "mine.json").unlink()
+        self.run_to(3, mine, name="with")
+        self.vit_train("export", "--model", "with", "--output", "again", settings=[mine])
+        self.assertTrue((self.folder / "again/tokenizer.json").exists())
+
     def test_eval_scores_no_image_of_cifar_that_was_trained_on(self):
         for name in ("cifar", "copy"):
             write_small_cifar(self.folder / name)
@@ -157,11 +191,15 @@ class Weights(TokenCase):
         self.assertEqual(list(run.glob("model.*")), [])
 
     def test_describe_gives_a_checkpoint_s_size(self):
+        vocabulary = {letter * 999: i for i, letter in enumerate("abcdefghijklmnopqrstuvw")}
+        (self.folder / "tokenizer.json").write_text(json.dumps({"model": {"vocab": vocabulary}}))
         job = ["optimizer.name=muon", "model.vocab_size=23"]
         self.run_to(1, *job)
-        parts = read_json(self.folder / "run/checkpoints/step-00000001/manifest.json")["parts"]
-        said = json.loads(self.vit_train("describe", "--json", settings=[LLAMA, *job]).stdout)
-        self.assertEqual(said["checkpoint_bytes"], 4 * parts[0]["values"])
+        checkpoint = self.folder / "run/checkpoints/step-00000001"
+        manifest = read_json(checkpoint / "manifest.json")
+        texts = sum((checkpoint / name).stat().st_size for name in ("config.yaml", "config.json", "tokenizer.json"))
+        said = json.loads(self.run_to(1, *job, words=["describe", "--json"]).stdout)
+        self.assertEqual(said["checkpoint_bytes"], 4 * manifest["parts"][0]["values"] + texts)
 
 
 class Choices(TokenCase):

@@ -6,7 +6,7 @@ import os
 import re
 from html.parser import HTMLParser
 
-from harness import Case, read_metrics, read_tree
+from harness import Case, read_metrics, read_tree, write_small_cifar
 
 MARKUP = "<img src=x onerror=alert(1)>\"'&amp;{0}<!--é"
 TAGS = """html meta title style body h1 h2 bdi div table tr th td label input span i section figure figcaption p details
@@ -101,7 +101,10 @@ class Report(Case):
         self.assertEqual(page.row("1 so far", 2)[1], "200")
 
     def test_users_text_stays_text(self):
-        self.train("run", "data.path=" + MARKUP.replace("{0}", "/"))
+        path = MARKUP.replace("{0}", "/")
+        (self.folder / path).parent.mkdir()
+        write_small_cifar(self.folder / path)
+        self.train("run", "data.source=files", f"data.path={path}", "train.batch_size=4")
         run = (self.folder / "run").rename(self.folder / MARKUP)
         confusion = {"step": 2, "labels": ["</style><script>", MARKUP + "!"], "cells": [[0, 0, 3], [1, 0, 2]]}
         (run / "confusion.json").write_text(json.dumps(confusion))

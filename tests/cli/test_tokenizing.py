@@ -90,6 +90,8 @@ class Reading(ScriptCase):
         for name, content, *words in [
             ("a.jsonl", LINES),
             ("a.JSONL.GZ", gzip.compress(LINES[:9]) + gzip.compress(LINES[9:])),
+            ("part-00000", LINES),
+            ("a.txt.zst", zstd(LINES)),
             ("a.json.bz2", bz2.compress(LINES)),
             ("a.ndjson.xz", lzma.compress(LINES)),
             ("a.jsonl.zst", zstd(LINES[:9]) + zstd(LINES[9:])),
@@ -131,6 +133,7 @@ class Reading(ScriptCase):
             ("b.jsonl", '{"text": "to"}\n{"text": ["to"]}', [], "b.jsonl:2: the text must be a string"),
             ("b.json", json.dumps({"train": RECORDS, "test": RECORDS}), [], 'there is no field "text"'),
             ("b.json", '["to", 7]', [], "b.json:1: item 2: the text must be a string, and is 7"),
+            ("b.jsonl", '["id1", "to"]\n["id2", "be"]', [], "b.jsonl:1: the text must be a string"),
             ("b.parquet", parquet([{"body": "to"}]), [], 'b.parquet: row 1: there is no field "text"'),
             ("b.parquet", parquet(RECORDS)[:-9], [], "b.parquet: "),
             ("b.txt", "to be".encode("utf-16"), [], "so name its --encoding"),
@@ -157,6 +160,19 @@ class Encoding(ScriptCase):
         self.write("a.json", json.dumps(["<s>to be", "be</s>", "<s>to ? to</s>"]))
         self.tokenize("a.json")
         self.assertEqual(self.tokens(), TOKENS)
+
+    def test_a_start_token_that_the_tokenizer_s_files_disagree_on_must_be_chosen(self):
+        self.write("a.jsonl", LINES)
+        settings = {"bos_token": "<s>", "eos_token": "</s>", "add_bos_token": False}
+        self.write("words/tokenizer_config.json", json.dumps(settings))
+        self.assertIn("choose with --bos or --no-bos", self.tokenize("a.jsonl", status=2))
+        self.tokenize("a.jsonl", "--no-bos")
+        self.assertEqual(self.tokens(), [token for token in TOKENS if token != 0])
+        self.assertEqual(AutoTokenizer.from_pretrained(self.folder / "data").encode("be"), [4])
+        self.assertIs(json.loads((self.folder / "data/tokenizer_config.json").read_text())["add_bos_token"], False)
+        self.assertIn("another start token", self.tokenize("a.jsonl", "--bos", status=2))
+        self.tokenize("a.jsonl", "--tokenizer", "data", "--bos", "--output", "more/a")
+        self.assertEqual(self.tokens("more/a.bin"), TOKENS)
 
     def test_a_long_document_has_the_tokens_that_transformers_gives_its_whole_text(self):
         draw = random.Random(0)

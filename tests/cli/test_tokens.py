@@ -73,6 +73,32 @@ class Training(TokenCase):
         self.assert_same_losses("shards", "whole", 2)
         self.assertEqual(json.loads((self.folder / "shards/model/config.json").read_text())["vocab_size"], 151)
 
+    def test_joined_names_say_their_splits(self):
+        self.write("data/trainset.bin", bare(draw(300)))
+        self.write("data/ValData.bin", bare(draw(30)))
+        self.write("data/input.txt", "their source")
+        self.assertIn("300 training and 30 validation tokens", self.learn("run").stdout)
+
+    def test_what_is_not_the_corpus_is_never_trained_on(self):
+        tokens, prose = draw(400), "To be, or not to be. " * 20
+        masked = [-100 if i % 7 == 3 else token for i, token in enumerate(tokens)]
+        for number, (files, cause) in enumerate(
+            [
+                ({"emma.txt": prose, "cache.bin": bare(tokens)}, "the tokens of cache.bin or the text of emma.txt"),
+                ({"input_ids.npy": bare(tokens), "attention_mask.npy": bare([1] * 400)}, "mask.npy: its name says"),
+                ({"part-00000": '{"text": "to be"}\n' * 40}, "records are not read as plain text"),
+                ({"a.txt": json.dumps([{"text": prose}], indent=2)}, "records are not read as plain text"),
+                ({"a.bin": struct.pack("<400i", *masked)}, "token 3, at byte 12, is 4294967196"),
+                ({"a.bin": struct.pack("<400q", *masked)}, "token 3, at byte 24, is -100"),
+                ({"a.bin": struct.pack("<400f", *tokens)}, "floating-point numbers"),
+                ({"a.bin": struct.pack("<400d", *tokens)}, "floating-point numbers"),
+            ]
+        ):
+            for name, content in files.items():
+                self.write(f"{number}/{name}", content)
+            with self.subTest(cause):
+                self.assertIn(cause, self.learn("run", f"data.path=./{number}", status=2).stderr)
+
     def test_a_run_resumes_within_an_epoch_on_another_layout(self):
         self.write("data/all.bin", bare(draw(200)))  # 5 steps to an epoch
         self.learn("unbroken", "train.max_steps=8")
@@ -132,7 +158,9 @@ class Training(TokenCase):
         self.assertLess(abs(resident[1] - resident[0]), 4 << 20)
 
     def test_generated_tokens_are_learned(self):
-        self.learn("run", "data.source=generated", "train={batch_size: 32, max_steps: 150}", "optimizer.lr=0.02")
+        job = ["data.source=generated", "train={batch_size: 32, max_steps: 150}", "optimizer.lr=0.02"]
+        self.assertIn("no file would be read", self.learn("run", *job, ranks=2, status=2).stderr)
+        self.vit_train(settings=[*MODEL[:-1], *job, "output.dir=run"])
         self.assertGreater(read_metrics(self.folder / "run", "eval")[-1]["accuracy"], 0.8)
 
     def test_text_needs_a_model_of_bytes(self):

@@ -178,8 +178,8 @@ class RealSizes(GpuCase):
     """These only check and count each call."""
 
     job = (
-        *TEXT_JOB,
-        "data.source=generated",
+        *(setting for setting in TEXT_JOB if not setting.startswith("data=")),
+        "data={source: generated, drop_last: false}",
         "precision=bf16",
         "cuda.graphs=false",
         "checkpoint.keep=0",

@@ -73,6 +73,7 @@ struct Corpus : TempFolder {
   std::string open(const std::string& words = "", Phase phase = Phase::training, bool is_own = false) {
     std::vector<std::string> overrides{"data.path=" + path(), "data.sequence_length=4", "train.batch_size=2",
                                        "data.shuffle=false"};
+    if (has(words, "data.source=generated")) overrides.erase(overrides.begin());
     std::istringstream stream(words);
     for (std::string word; stream >> word;) overrides.push_back(word);
     config = given_config(std::nullopt, overrides);

@@ -270,6 +270,7 @@ std::vector<std::string> all_label_names(std::vector<std::string> names, const C
 }
 
 Checksum checksum_of(const ImageSplits& data) {
+  if (data.checksum) return *data.checksum;
   std::vector<std::uint64_t> words;
   for (const Dataset* dataset : {data.train.get(), data.test.get()}) {
     words.push_back(dataset->size());

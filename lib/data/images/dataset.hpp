@@ -53,6 +53,7 @@ struct ImageSplits {
   std::shared_ptr<const FileSet> files;
   std::vector<std::string> skipped;
   Scoring scoring;
+  std::optional<Checksum> checksum;  // of a folder's names, splits and labels
 };
 
 // The config's images, at the model's size. For training, the classes are the data's, in the model's order if it has

@@ -1,9 +1,10 @@
 // The files that a folder holds, at any depth.
 #pragma once
 
-#include <algorithm>
 #include <string>
 #include <vector>
+
+#include "lib/data/split_name.hpp"
 
 namespace vit {
 
@@ -19,9 +20,5 @@ FolderFiles list_folder(const std::string& root, const std::vector<std::string>&
 
 std::string ending_of(const std::string& name);  // such as ".jpg", in lower case
 bool has_image_ending(const std::string& name);
-
-inline bool is_among(std::string_view name, std::initializer_list<std::string_view> names) {
-  return std::ranges::find(names, name) != names.end();
-}
 
 }  // namespace vit

@@ -60,6 +60,18 @@ bool are_folders_splits(const std::string& root, const Images& images) {
          });
 }
 
+// Below a top folder, as in cat/test/, a split's folder does what a table would. Its own folders may be classes too.
+void split_by_inner_folder(FolderImage& image, const std::string& root, const DataConfig& data) {
+  std::string folder = root + folder_in(root, image.path) + "/";
+  for (std::string name; !image.split() && !(name = folder_in(folder, image.path)).empty();) {
+    folder += name + "/";
+    if (split_named(name) <= DataSplit::train || name == image.label) continue;
+    if (!SplitName(name).is_plain() || (!image.label && !folder_in(folder, image.path).empty()))
+      refuse(data, folder, "this may be a split. Arrange the images as SPLIT/CLASS/IMAGE, or give a table with splits");
+    image.table_split = split_named(name);
+  }
+}
+
 // For the images of one split's folder, or those outside all. Either tables label them, or their folders do.
 void label(Images& images, std::string folder, const DataConfig& data, const Names& classes, bool follows_labels) {
   if (const Names names = folders_in(folder, images); images[0].folder_split) {
@@ -89,15 +101,17 @@ std::vector<ListedImage> list_images(const DataConfig& data, Names classes) {
   for (const std::string& path : files.images) all.push_back({path});
   const std::string root = past_lone_folders("", all, classes, true);
   for (FolderImage& image : all) image.folder_split = split_named(folder_in(root, image.path));
-  if (!all.empty()) apply_tables(data, root, files.others, all);
+  const Images missing = all.empty() ? Images{} : apply_tables(data, root, files.others, all);
   const std::set<fs::path> skipped(data.skipped_images.begin(), data.skipped_images.end());
   std::erase_if(all, [&](const FolderImage& image) { return skipped.contains(image.path); });
 
   const bool has_splits = are_folders_splits(root, all);
+  const bool has_train = has_splits && std::ranges::count(all, DataSplit::train, &FolderImage::folder_split) > 0;
   std::map<std::optional<DataSplit>, Images> by_folder;
   std::set<std::optional<DataSplit>> splits{std::nullopt};
   for (FolderImage& image : all) {
     if (!has_splits) image.folder_split.reset();
+    if (!has_train) split_by_inner_folder(image, root, data);
     splits.insert(image.split());
     by_folder[image.folder_split].push_back(image);
   }
@@ -119,6 +133,8 @@ std::vector<ListedImage> list_images(const DataConfig& data, Names classes) {
     if (splits.size() < 3 || std::ranges::any_of(fs::path(image.path) / image.label.value_or(""), is_class))
       refuse(data, image.path, "this image is in no split");
   }
+  for (const FolderImage& row : missing)
+    listed.push_back({row.path, row.split().value_or(DataSplit::train), row.label.value_or("?"), row.table, true});
   return listed;
 }
 

@@ -10,7 +10,7 @@
 #include "lib/base/error.hpp"
 #include "lib/base/text.hpp"
 #include "lib/base/unicode.hpp"
-#include "lib/data/images/folder_files.hpp"
+#include "lib/config/run_files.hpp"
 
 namespace vit {
 namespace {
@@ -21,10 +21,6 @@ using Candidates = std::vector<FolderImage*>;
 std::string folder_of(const std::string& path) { return path.substr(0, path.rfind('/') + 1); }
 std::size_t after_slash(const std::string& path, std::size_t at) {
   return std::min(path.find('/', at), path.size()) + 1;
-}
-
-bool must_name_images(const std::string& name) {
-  return split_named(name) || has_word(name, {"split"}) || lower_case(name).starts_with("metadata.");
 }
 
 class Tables {
@@ -38,38 +34,44 @@ class Tables {
 
   std::vector<std::string> among(const std::vector<std::string>& files, const std::string& root) {
     std::vector<std::string> tables;
-    std::string unread;
+    std::map<std::string, std::string> unread;  // by their names without endings
+    const auto stem = [](const std::string& path) { return path.substr(0, path.find('.', folder_of(path).size())); };
     for (const fs::path path : files) {
       const std::string name = path.filename();
-      const bool is_named = has_word(name, {"label", "labels", "annotations"}) || must_name_images(name);
       const bool is_high = root.starts_with(folder_of(path)) || split_named(path.parent_path().filename());
-      const bool is_read = is_among(ending_of(name), {".csv", ".tsv", ".jsonl", ".txt"});
-      const bool is_unread =
-          is_among(ending_of(name), {".json", ".xlsx", ".xls", ".ods", ".parquet", ".mat"}) || has_word(name, {"csv"});
-      if (is_named ? !is_read && !is_unread : !is_read || (!is_high && filled_.contains(folder_of(path)))) continue;
+      if (!may_be_table(name) || name == kRecordFile) continue;
+      if (!is_named_as_table(name) && !split_named(name) && !is_high && filled_.contains(folder_of(path))) continue;
       const bool is_on_one_image = name.find_first_of("0123456789") < name.size() && !named(path.stem()).empty();
       if (is_on_one_image || has_word(name, {"submission", "predictions", "metrics", "readme", "license"})) continue;
-      is_read ? tables.push_back(path) : void(unread = path);
+      is_read_as_table(name) ? tables.push_back(path) : void(unread[stem(path)] = path);
     }
-    if (!unread.empty() && tables.empty()) refuse(unread, "a table is read only as CSV, TSV, JSON Lines or a list");
+    for (const std::string& table : tables) unread.erase(stem(table));  // a copy in another form
+    for (const auto& other : unread) tables.push_back(other.second);
     return tables;
   }
 
-  void apply(const std::string& table) {
+  void apply(const std::string& table, std::vector<FolderImage>& missing) {
+    const std::string folder = folder_of(table);
     const std::string name = fs::path(table).filename();
     std::vector<TableRow> rows = read_label_table(fs::path(data_.path) / table, data_.label_column,
                                                   [&](const std::string& cell) { return !named(cell).empty(); });
     forget_minus_one(rows, table);
-    bool lacks_images = !rows.empty() || must_name_images(name) || data_.label_tables;
+    bool lacks_images = !rows.empty() || data_.label_tables ||
+                        (is_read_as_table(name) ? must_name_images(name) : is_named_as_table(name) && !has_any_);
     for (TableRow& row : rows) {
+      const std::string place = fmt::format("{}:{}", table, row.line);
       const auto fail = [&](const std::string& cause) {
-        refuse(fmt::format("{}:{}", table, row.line), fmt::format(R"("{}" {})", printable(row.file), printable(cause)));
+        refuse(place, fmt::format(R"("{}" {})", printable(row.file), printable(cause)));
       };
       const bool is_explicit = row.split || data_.label_tables;
       if (!row.split) row.split = split_named(name);
-      const Candidates found = meant_by(row, folder_of(table));
-      if (found.empty() && data_.skip_broken_images) continue;
-      if (found.empty()) fail("is not there; data.skip_broken_images leaves such rows out");
+      if (!row.split && !filled_.contains(folder)) row.split = split_named(fs::path(folder).parent_path().filename());
+      const Candidates found = meant_by(row, folder);
+      if (found.empty() && !data_.skip_broken_images)
+        fail("is not there; data.skip_broken_images leaves such rows out");
+      if (found.empty())
+        missing.push_back({row.file, split_named(folder + folder_of(row.file)), row.split, row.label, place});
+      if (found.empty()) continue;
       if (!row.label && !row.split && has_word(name, {"metadata", "labels"})) fail("has neither a label nor a split");
       FolderImage& image = *found.at(0);
       if (found.size() > 1) fail("may be " + image.path + " or " + found[1]->path);
@@ -81,6 +83,7 @@ class Tables {
       if (row.split) image.table_split = row.split;
       image.table = table;
       lacks_images = false;
+      has_any_ = true;
     }
     if (lacks_images) refuse(table, "this table names no image of the folder");
   }
@@ -143,15 +146,18 @@ class Tables {
   std::vector<FolderImage>& images_;
   std::set<std::string> filled_;  // the folders with an image at any depth
   std::unordered_map<std::string, Candidates> by_name_;
+  bool has_any_ = false;  // whether a table has named an image
 };
 
 }  // namespace
 
-void apply_tables(const DataConfig& data, const std::string& root, const std::vector<std::string>& other_files,
-                  std::vector<FolderImage>& images) {
+std::vector<FolderImage> apply_tables(const DataConfig& data, const std::string& root,
+                                      const std::vector<std::string>& other_files, std::vector<FolderImage>& images) {
   Tables tables(data, images);
+  std::vector<FolderImage> missing;
   for (const auto& table : data.label_tables ? *data.label_tables : tables.among(other_files, root))
-    tables.apply(table);
+    tables.apply(table, missing);
+  return missing;
 }
 
 }  // namespace vit

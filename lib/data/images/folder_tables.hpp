@@ -15,8 +15,9 @@ struct FolderImage {
   std::optional<DataSplit> split() const { return table_split ? table_split : folder_split; }
 };
 
-// `root` is the folder that holds the splits or the classes. Throws InputError.
-void apply_tables(const DataConfig& data, const std::string& root, const std::vector<std::string>& other_files,
-                  std::vector<FolderImage>& images);
+// `root` is the folder that holds the splits or the classes. It returns the rows that `data.skip_broken_images` lets
+// name a missing image, each with its place as the `table`. Throws InputError.
+std::vector<FolderImage> apply_tables(const DataConfig& data, const std::string& root,
+                                      const std::vector<std::string>& other_files, std::vector<FolderImage>& images);
 
 }  // namespace vit

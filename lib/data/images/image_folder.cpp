@@ -4,6 +4,7 @@
 
 #include <cmath>
 #include <filesystem>
+#include <ranges>
 
 #include "lib/base/text.hpp"
 #include "lib/base/unicode.hpp"
@@ -14,7 +15,7 @@
 
 namespace vit {
 
-NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(ListedImage, path, split, label, source)
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(ListedImage, path, split, label, source, is_missing)
 
 namespace {
 
@@ -35,6 +36,15 @@ void hold_out(ListedImages& images, double fraction) {
   }
   std::ranges::stable_sort(images, {},
                            [](const auto& image) { return image.split == DataSplit::val ? image.path : ""; });
+}
+
+// Of all that decides each image's part in a job. It is the same for training and for evaluation.
+Checksum checksum_of(const ListedImages& images, const Scoring& scoring) {
+  std::string text = fmt::format("{} {}", static_cast<int>(scoring.split), scoring.held_out);
+  for (const ListedImage& image : images)
+    text +=
+        fmt::format("\n{}/{}/{}", fs::path(image.path).filename().string(), static_cast<int>(image.split), image.label);
+  return checksum(text);
 }
 
 // In the order of their bytes, or of their values if all are numbers.
@@ -108,8 +118,12 @@ std::optional<ImageSplits> open_image_folder(const Config& config, const DataReq
     const std::set skipped(data.skipped.begin(), data.skipped.end());
     std::erase_if(images, [&](const ListedImage& image) { return skipped.contains(image.path); });
   };
+  data.scoring = choose_scoring(config, request, has_val, has(DataSplit::test));  // which no skipped image changes
+  for (const ListedImage& row : images | std::views::filter(&ListedImage::is_missing))
+    data.warnings.push_back(fmt::format(R"({}: "{}" is not there; it is skipped)", row.source, printable(row.path)));
+  std::erase_if(images, std::mem_fn(&ListedImage::is_missing));
   skip(config.data.skip_broken_images && trains && !request.is_own ? paths({}) : ClassNames{});
-  data.scoring = choose_scoring(config, request, has_val, has(DataSplit::test));
+  data.checksum = checksum_of(images, data.scoring);
   const DataSplit scored = data.scoring.split;
   if (data.scoring.held_out) hold_out(images, config.data.val_fraction);
   if (config.data.skip_broken_images && !trains) skip(paths(scored));
@@ -119,7 +133,7 @@ std::optional<ImageSplits> open_image_folder(const Config& config, const DataReq
     throw InputError(fmt::format(
         "{}: there is {}. Each class needs two images or more, as CLASS/IMAGE or with their labels in a metadata.csv{}",
         folder.string(),
-        !trains || classes.size() > 1 ? "no labelled image to score"
+        !trains || classes.size() > 1 ? "no labelled image to score that can be read"
         : classes.empty()             ? "no labelled image to train on"
                                       : "only one class, " + printable(classes[0]),
         printable(note)));

@@ -4,7 +4,9 @@
 
 #include <charconv>
 #include <cmath>
+#include <map>
 #include <nlohmann/json.hpp>
+#include <span>
 #include <sstream>
 
 #include "lib/base/csv.hpp"
@@ -53,20 +55,46 @@ std::string label_in(const std::string& text) {
 
 std::optional<bool> truth_in(const std::string& text) {
   const std::string word = lower_case(label_in(text));
-  return is_among(word, {"0", "1", "false", "true"}) ? std::optional(word == "1" || word == "true") : std::nullopt;
+  if (is_among(word, {"1", "true", "yes", "y"})) return true;
+  return is_among(word, {"0", "false", "no", "n"}) ? std::optional(false) : std::nullopt;
+}
+
+bool is_numeral(const std::string& text) { return text.find_first_not_of("-0123456789") == std::string::npos; }
+bool has_digit(const std::string& text) { return text.find_first_of("0123456789") != std::string::npos; }
+
+bool is_measure(const std::string& column) {
+  return has_word(column, {"width", "height", "w", "h", "size", "filesize", "bytes", "channels", "md", "sha", "hash",
+                           "checksum", "url", "license"});
+}
+
+// Numbers may match files' names by chance, so they do not count.
+bool json_is_about_images(const std::string& text, const NameTest& names_image) {
+  std::istringstream parts(text);
+  for (std::string part; std::getline(parts, part, '"');) {
+    const std::string name = part.substr(part.find_last_of("/\\") + 1);
+    const bool may_be_file = has_image_ending(name) || (has_digit(name) && !is_numeral(name));
+    if (part == "label" || (may_be_file && is_utf8(name) && names_image(composed(name)))) return true;
+  }
+  return false;
 }
 
 class Table {
  public:
   Table(std::string path, const std::optional<std::string>& label_column, const NameTest& names_image)
       : path_(std::move(path)),
+        name_(path_.substr(path_.rfind('/') + 1)),
         is_image_([&](const std::string& text) { return has_image_ending(text) || names_image(file_in(text)); }) {
     if (label_column) label_columns_ = {plain(*label_column)};
     const std::string text = decode_text(read_text(path_, kLargestTable), path_);
     if (ending_of(path_) == ".jsonl") {
       parse_json_lines(text);
-    } else if (!parse(text, 2) && !parse(with_tabs(text), 2)) {
-      parse(text, 1);
+    } else if (!parse(text, 2) && !parse(with_tabs(text), 2) && !parse(text, 1)) {
+      std::string bare = text;
+      std::erase(bare, '"');
+      const std::size_t mark = bare.find_first_of(",;\t|\n");
+      const bool is_list = mark > bare.size() || bare[mark] == '\n';
+      const std::vector<CsvRow> rows = parse_csv(is_list ? with_tabs(bare) : bare, is_list ? '\t' : bare[mark], path_);
+      if (!rows.empty()) require_no_labels(rows[0], std::span(rows).subspan(1));
     }
     std::erase_if(rows_, [&](const CsvRow& row) { return row.cells == header_.cells; });  // joined tables repeat it
     const bool has_one_line = text.find('\n') >= text.find_last_not_of(" \n") || text.size() < 2;
@@ -82,19 +110,25 @@ class Table {
   std::vector<TableRow> read() const {
     Column label = find(header_, label_columns_);
     const Column file = file_column(label.has_value());
-    if (!file) return {};
-    const Column split = split_column(*file, label);
+    if (!file) require_no_labels(header_, rows_);
+    if (!file || (!label && is_log(header_))) return {};
+    const std::vector<std::size_t> splits = split_columns(*file, label);
     std::vector<std::size_t> others;
     for (std::size_t i = 0; i < header_.cells.size(); ++i) {
-      if (i != file && i != split && !(has_header() && header_.cells[i].empty())) others.push_back(i);
+      if (i != file && std::ranges::count(splits, i) == 0 && !(has_header() && header_.cells[i].empty()))
+        others.push_back(i);
     }
-    const bool has_boxes = path_.ends_with("val_annotations.txt");  // Tiny-ImageNet's, after the label
+    const bool has_boxes = name_ == "val_annotations.txt";  // Tiny-ImageNet's, after the label
     if (!has_header() && (others.size() == 1 || (has_boxes && !others.empty()))) label = others[0];
+    if (!has_header() && ending_of(name_) == ".lst" && *file == 2 && others.size() == 2) label = 1;  // MXNet's
+    const bool has_only_measures =
+        !others.empty() && std::ranges::all_of(others, [&](std::size_t i) { return is_measure(header_.cells[i]); });
+    if (!label && splits.empty() && !split_named(name_) && has_only_measures) return {};
 
     std::vector<TableRow> rows;
     for (const CsvRow& row : rows_) {
       TableRow& own = rows.emplace_back(TableRow{row.line, file_in(cell(row, *file))});
-      if (split) own.split = split_in(row, *split);
+      if (!splits.empty()) own.split = split_in(row, splits);
       if (label || !others.empty()) own.label = label ? label_in(cell(row, *label)) : marked_class(row, others);
       const std::string name = own.label.value_or("");
       if (!is_utf8(own.file + name)) refuse(row, "this text is not UTF-8, so it is ambiguous; save it as CSV UTF-8");
@@ -103,6 +137,7 @@ class Table {
       if (has_numbers || is_error || name.find_first_of("[{") == 0 || name.find_first_of("\t\n\x1b") < name.size())
         refuse(row, fmt::format(R"("{}" is not one label)", printable(name)));
     }
+    forget_placeholders(rows);
     return rows;
   }
 
@@ -111,6 +146,40 @@ class Table {
 
   [[noreturn]] void refuse(const CsvRow& row, const std::string& cause) const {
     throw InputError(fmt::format("{}:{}: {}", path_, row.line, cause));
+  }
+
+  bool is_log(const CsvRow& header) const { return find(header, {"epoch", "step"}).has_value(); }
+
+  // A table that names no image may be a log or a list of classes. But in those, the rows do not share a few labels.
+  void require_no_labels(const CsvRow& header, std::span<const CsvRow> rows) const {
+    const bool is_of_images = is_named_as_table(name_) || split_named(name_) || find(header, file_columns_);
+    for (std::size_t i = 0; i < std::min(header.cells.size(), kMostColumns) && !is_log(header); ++i) {
+      if (header.cells.size() < 2 || is_measure(header.cells[i])) continue;
+      if (!is_of_images && i != find(header, label_columns_)) continue;
+      std::set<std::string> labels;
+      for (const CsvRow& row : rows) labels.insert(label_in(cell(row, i)));
+      std::erase_if(labels, [](const std::string& label) { return label.empty() || label.find('.') < label.size(); });
+      if (labels.size() > 1 && 2 * labels.size() <= rows.size())
+        refuse(header, "this table seems to give labels, but names no image. With data.label_tables=[], none is used");
+    }
+  }
+
+  // These stand for no label among numbers. Among names, they may be classes.
+  void forget_placeholders(std::vector<TableRow>& rows) const {
+    const auto is_placeholder = [](const TableRow& row) {
+      return row.label == "None" || is_among(lower_case(row.label.value_or("")), {"?", "inf", "-inf", "infinity"});
+    };
+    const bool has_names = std::ranges::any_of(
+        rows, [&](const TableRow& row) { return !is_placeholder(row) && !is_numeral(row.label.value_or("")); });
+    for (TableRow& row : rows) {
+      if (!is_placeholder(row)) continue;
+      if (has_names) {
+        refuse({row.line},
+               fmt::format(R"("{}" may be a class or no label; rename the class, or leave such cells empty)",
+                           row.label.value_or("")));
+      }
+      row.label = "";
+    }
   }
 
   void parse_json_lines(const std::string& text) {
@@ -196,25 +265,42 @@ class Table {
     return found - first.begin();
   }
 
-  // It has a usual name, or mostly the names of splits.
-  Column split_column(std::size_t file, Column label) const {
-    Column found = find(header_, {"split", "partition", "is_valid", "is_val", "is_test", "is_train"});
-    if (!found && label) found = find(header_, {"train", "test"});
-    for (std::size_t i = 0; !found && i < header_.cells.size(); ++i) {
-      const auto is_split = [&](const CsvRow& row) {
-        return cell(row, i).find_first_of("/. _") == std::string::npos && split_named(cell(row, i));
-      };
-      if (i != file && i != label && 2 * std::ranges::count_if(rows_, is_split) > std::ssize(rows_)) found = i;
+  // Such a column has a usual name, or flags the split that its name says, or has mostly the names of splits.
+  std::vector<std::size_t> split_columns(std::size_t file, Column label) const {
+    if (const Column only = find(header_, {"split"})) return {*only};
+    std::vector<std::size_t> found;
+    for (std::size_t i = 0; i < header_.cells.size(); ++i) {
+      if (i == file || i == label) continue;
+      std::map<std::string, Index> counts;
+      for (const CsvRow& row : rows_) ++counts[cell(row, i)];
+      counts.erase("");
+      Index votes = 0;
+      for (const auto& [text, count] : counts) {
+        const bool is_id = text.find('/') < text.size() || (count == 1 && has_digit(text));
+        votes += !is_id && SplitName(text).is_plain() ? count : -count;
+      }
+      const SplitName name(header_.cells[i]);
+      const bool may_be_class = !label && header_.cells.size() > 2 && !is_among(name.other_words, {"is ", "in "});
+      const bool is_flag = name.split() && !may_be_class && !counts.empty() && counts.size() <= 3;
+      if (is_flag || votes > 0 || is_among(name.other_words, {"partition ", "subset "})) found.push_back(i);
     }
     return found;
   }
 
-  DataSplit split_in(const CsvRow& row, std::size_t column) const {
-    const std::optional<DataSplit> marked = split_named(header_.cells[column]);
-    if (const std::optional<bool> truth = truth_in(cell(row, column)); truth && marked)
-      return *truth ? *marked : marked == DataSplit::train ? DataSplit::test : DataSplit::train;
-    if (const std::optional<DataSplit> split = split_named(cell(row, column))) return *split;
-    refuse(row, fmt::format(R"(the split is "{}", and not train, val or test)", printable(cell(row, column))));
+  // Each column rules some splits out.
+  DataSplit split_in(const CsvRow& row, const std::vector<std::size_t>& columns) const {
+    std::vector left{DataSplit::train, DataSplit::test, DataSplit::val};
+    for (const std::size_t column : columns) {
+      const std::string text = cell(row, column);
+      const std::optional<DataSplit> named = split_named(text);
+      const std::optional<DataSplit> split = named ? named : split_named(header_.cells[column]);
+      const std::optional<bool> truth = named ? true : truth_in(text);
+      if (!split || !truth)
+        refuse(row, fmt::format(R"(the split is "{}", and not train, val or test)", printable(text)));
+      std::erase_if(left, [&](DataSplit one) { return (one == split) != truth; });
+    }
+    if (left.empty()) refuse(row, R"(its columns disagree on the split; call the one that counts "split")");
+    return left[0];
   }
 
   // With a column for each class. A test set may come without labels, as a competition's does.
@@ -224,7 +310,7 @@ class Table {
       if (std::ranges::count(columns, true, truth) != 1) refuse(row, "this row must mark exactly one class");
       return composed(header_.cells[*std::ranges::find(columns, true, truth)]);
     }
-    if (split_named(path_.substr(path_.rfind('/') + 1)) == DataSplit::test) return "";
+    if (split_named(name_) == DataSplit::test) return "";
     refuse(row, fmt::format("there is no column {}, nor only a 0 or 1 for each class. data.label_column names the "
                             "column of labels; with "
                             "data.label_tables=[], no table is used",
@@ -236,6 +322,7 @@ class Table {
                       "file",      "image",    "image_name", "image_id", "id"};
   Cells label_columns_{"label", "labels", "class", "class_name", "category", "target"};
   std::string path_;
+  std::string name_;
   NameTest is_image_;
   CsvRow header_{};
   std::vector<CsvRow> rows_;
@@ -243,23 +330,31 @@ class Table {
 
 }  // namespace
 
-bool has_word(const std::string& name, std::initializer_list<std::string_view> words) {
-  std::string own = " " + lower_case(name) + " ";
-  std::ranges::replace_if(
-      own, [](char letter) { return letter < 'a' || letter > 'z'; }, ' ');
-  return std::ranges::any_of(words, [&](auto word) { return own.find(fmt::format(" {} ", word)) < own.size(); });
+bool is_read_as_table(const std::string& name) {
+  return is_among(ending_of(name), {".csv", ".tsv", ".jsonl", ".txt", ".lst"});
 }
 
-std::optional<DataSplit> split_named(const std::string& name) {
-  const std::array has{has_word(name, {"train", "training"}), has_word(name, {"val", "valid", "validation", "dev"}),
-                       has_word(name, {"test", "testing"})};
-  if (std::ranges::count(has, true) != 1) return std::nullopt;
-  return has[0] ? DataSplit::train : has[1] ? DataSplit::val : DataSplit::test;
+bool may_be_table(const std::string& name) {
+  const bool is_packed = is_among(ending_of(name), {".gz", ".bz2", ".xz", ".zst", ".zip", ".7z"});
+  return is_read_as_table(is_packed ? name.substr(0, name.rfind('.')) : name) ||
+         is_among(ending_of(name), {".json", ".xlsx", ".xls", ".ods", ".parquet", ".feather", ".mat"});
+}
+
+bool must_name_images(const std::string& name) {
+  return SplitName(name).is_plain() || has_word(name, {"split"}) || lower_case(name).starts_with("metadata.");
+}
+
+bool is_named_as_table(const std::string& name) {
+  return has_word(name, {"label", "labels", "annotations"}) || must_name_images(name);
 }
 
 std::vector<TableRow> read_label_table(const std::string& path, const std::optional<std::string>& label_column,
                                        const NameTest& names_image) {
-  return Table(path, label_column, names_image).read();
+  if (is_read_as_table(path) || !may_be_table(path)) return Table(path, label_column, names_image).read();
+  if (ending_of(path) == ".json" && !json_is_about_images(read_text(path, kLargestTable), names_image)) return {};
+  throw InputError(path +
+                   ": a table is read only as CSV, TSV, JSON Lines or a list. To choose the tables yourself, list them "
+                   "in data.label_tables");
 }
 
 }  // namespace vit

@@ -3,12 +3,15 @@
 
 #include <functional>
 
-#include "lib/config/config.hpp"
+#include "lib/data/split_name.hpp"
 
 namespace vit {
 
-bool has_word(const std::string& name, std::initializer_list<std::string_view> words);  // as "Seg_Train" has "train"
-std::optional<DataSplit> split_named(const std::string& name);  // nothing if it has the words of several
+// By a file's name.
+bool is_read_as_table(const std::string& name);
+bool may_be_table(const std::string& name);      // also in a form that is not read, such as a spreadsheet's
+bool must_name_images(const std::string& name);  // as "val.txt" must, and "train_log.csv" need not
+bool is_named_as_table(const std::string& name);
 
 struct TableRow {
   Index line;

@@ -95,6 +95,7 @@ class ImageClassification final : public Task {
     Listing listing{.files = splits.files,
                     .scored = splits.scoring.split == DataSplit::val ? DataSplit::val : DataSplit::test,
                     .held_out = splits.scoring.held_out,
+                    .scored_files = splits.test->paths(),
                     .classes = splits.label_names,
                     .skipped = splits.skipped,
                     .summary = summary_of(splits),

@@ -86,12 +86,13 @@ TokenSplits open_files(const Config& config, const DataRequest& request, const W
   TokenSplits data{join_files(survey.files_of(DataSplit::train), files),
                    join_files(scored, files),
                    {.files = files, .scored = survey.scored, .tokenizer = std::move(survey.tokenizer)}};
+  for (const TokenFile& file : scored) data.listing.scored_files.push_back(file.path);
   if (scored.empty()) hold_out(data, config.data.val_fraction);
   require_enough(data, config, request.phase);
   if (survey.vocabulary > 0) settle(data.listing, "model.vocab_size", survey.vocabulary, survey.vocabulary_origin);
   check_content(survey, config, request, world, data.listing);
 
-  std::vector<Index> words{data.train.size()};
+  std::vector<Index> words{data.listing.held_out ? 1 : 0};
   for (std::size_t i = 0; i < survey.files.size(); ++i)
     words.insert(words.end(), {static_cast<Index>(survey.splits[i]), survey.files[i].tokens, survey.files[i].width});
   data.listing.checksum = checksum(std::as_bytes(std::span(words)));

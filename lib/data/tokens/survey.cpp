@@ -6,7 +6,6 @@
 
 #include "lib/base/units.hpp"
 #include "lib/comm/values.hpp"
-#include "lib/config/run_files.hpp"
 #include "lib/data/tokens/folder.hpp"
 #include "lib/data/tokens/tokenizer.hpp"
 
@@ -79,18 +78,22 @@ std::optional<Index> last_token_of(const TokenFile& file) {
 // The one that `data.tokenizer` names, and those beside the files, must agree. A run has a copy of the first.
 Tokenizer tokenizer_of_tokens(const Corpus& corpus, const Config& config, const DataRequest& request,
                               const TokenFile& first) {
-  Tokenizer found;
-  if (const std::optional<std::string>& path = config.data.tokenizer; path && !request.is_own) {
-    found = Tokenizer::read(stamp_of(fs::path(*path) / kModelFolder) ? *path + "/" + kModelFolder : *path);
-    if (!found.exists()) {
-      throw InputError(
-          fmt::format("{}, which is no tokenizer.json and no folder with one. `hf download` fetches a model's",
-                      config.quote("data.tokenizer")));
-    }
-  }
+  Tokenizer found = request.is_own ? Tokenizer() : Tokenizer::named_by(config);
   for (const std::string& folder : corpus.folders) found = found.joined_with(Tokenizer::read(folder));
   found.pin(last_token_of(first));
   return found;
+}
+
+// A resumed run keeps its copy, so `data.tokenizer` may be gone, but may not name another.
+void require_tokenizer_of_run(const Config& config, const Tokenizer& of_run) {
+  if (!config.data.tokenizer || (of_run.exists() && !stamp_of(*config.data.tokenizer))) return;
+  const Tokenizer joined = Tokenizer::named_by(config).joined_with(of_run);
+  if (of_run.exists() && joined.size() == of_run.size() &&
+      joined.special_token("eos_token") == of_run.special_token("eos_token"))
+    return;
+  throw InputError(fmt::format(
+      "{}, but the run in {} began with {}. Resume without that key, and then give it to `vit_train export`",
+      config.quote("data.tokenizer"), config.output.dir, of_run.exists() ? "another" : "none"));
 }
 
 // Data without a tokenizer can still give away that its numbers are not the model's.
@@ -132,6 +135,8 @@ Survey look_at_files(const Config& config, const DataRequest& request) {
                                            : tokenizer_of_tokens(corpus, config, request, survey.files[0]);
   if (!of_data.exists() && !request.model.folder.empty() && !request.is_own)
     require_plausible(corpus, survey, of_model, config.model.vocab_size.value_or(0));
+  if (request.is_own && request.phase == Phase::training && !request.model.folder.empty())
+    require_tokenizer_of_run(config, of_model);
   survey.tokenizer = of_data.joined_with(of_model).files();
 
   // The model's tables grow for tokens that were added to its tokenizer.

@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <array>
 #include <bit>
+#include <cmath>
 #include <cstring>
 #include <limits>
 #include <sstream>
@@ -160,15 +161,32 @@ bool seem_to_be_bytes(std::string_view sample) {
   return others >= 1024 && unlike < others / 4 && largest_of<std::uint8_t>(sample) < 0xF5;
 }
 
+// Tokens that are read as floating-point numbers are of all sizes, or else tiny.
+template <class Real>
+bool seem_to_be(std::string_view sample) {
+  Index others = 0;  // than zero
+  for (Index at = 0; at + Index{sizeof(Real)} <= std::ssize(sample); at += sizeof(Real)) {
+    const double size = std::abs(number_at<Real>(sample, at));
+    if (size != 0 && !(size > 1e-12 && size < 1e8)) return false;
+    others += size != 0 ? 1 : 0;
+  }
+  return others >= 16;
+}
+
 // No vocabulary reaches 2^20, so the upper 16 bits of a wider token are nearly zero, and any further ones are zero.
+// The parts of a small negative number, such as the -100 of a masked target, tell nothing.
 Index tell_width(const Extent& file) {
   constexpr Index kRun = 16384;
   std::string sample;
   for (Index at = 0; at < file.size(); at += std::max(kRun, round_up(file.size() / 4, 8)))
     sample += file.text({at, at + kRun});
+  if (seem_to_be<float>(sample) || seem_to_be<double>(sample))
+    file.refuse("it seems to hold floating-point numbers; save tokens as whole ones, or set data.token_bits");
   std::array<Index, 4> largest{};  // of each 16 bits of 64
-  for (Index i = 0; i < std::ssize(sample) / 2; ++i)
-    largest[i % 4] = std::max<Index>(largest[i % 4], number_at<std::uint16_t>(sample, 2 * i));
+  for (Index i = 0; i < std::ssize(sample) / 2; ++i) {
+    if (const Index part = number_at<std::uint16_t>(sample, 2 * i); part < 0xFF00)
+      largest[i % 4] = std::max(largest[i % 4], part);
+  }
   const Index lower = std::max(largest[0], largest[2]);
   const Index upper = std::max(largest[1], largest[3]);
   const bool is_wide = upper == 0 ? lower > 0 : upper < 16 && lower >= 4096;

@@ -89,6 +89,25 @@ Tokenizer Tokenizer::read(const std::string& path) {
   return {std::move(files), folder};
 }
 
+Tokenizer Tokenizer::named_by(const Config& config) {
+  if (!config.data.tokenizer) return {};
+  const fs::path path = *config.data.tokenizer;
+  Tokenizer found = read(stamp_of(path / kModelFolder) ? path / kModelFolder : path);
+  if (found.exists()) return found;
+  throw InputError(fmt::format("{}, which is no tokenizer.json and no folder with one. `hf download` fetches a model's",
+                               config.quote("data.tokenizer")));
+}
+
+Tokenizer Tokenizer::without_data(const Config& config, const std::string& folder) {
+  Tokenizer named = named_by(config);
+  if (named.size() > config.model.vocab_size.value_or(kLargestVocabulary)) {
+    throw InputError(fmt::format("{}, which has {} tokens, but {}", config.quote("data.tokenizer"), named.size(),
+                                 config.quote("model.vocab_size")));
+  }
+  named.pin(std::nullopt);
+  return named.joined_with(folder.empty() ? Tokenizer() : read(folder));
+}
+
 Tokenizer Tokenizer::of_bytes() {
   const Json bytes{{"type", "ByteLevel"}, {"add_prefix_space", false}, {"trim_offsets", false}, {"use_regex", false}};
   const Json tokenizer{{"version", "1.0"},

@@ -20,8 +20,12 @@ class Tokenizer {
   Tokenizer() = default;  // none
   Tokenizer(FileTexts files, std::string origin);
 
-  static Tokenizer read(const std::string& path);  // a folder, which need not have one, or a tokenizer.json
-  static Tokenizer of_bytes();                     // gives byte b of UTF-8 text the token b
+  static Tokenizer read(const std::string& path);   // a folder, which need not have one, or a tokenizer.json
+  static Tokenizer named_by(const Config& config);  // `data.tokenizer`'s, if that is set. Throws InputError
+  static Tokenizer of_bytes();                      // gives byte b of UTF-8 text the token b
+
+  // `data.tokenizer`'s, joined with that of the model in `folder` if there is one. Throws InputError unless it fits.
+  static Tokenizer without_data(const Config& config, const std::string& folder);
 
   bool exists() const { return !files_.empty(); }
   const FileTexts& files() const { return files_; }

@@ -164,9 +164,8 @@ HubFiles CausalLm::hub_files(const Config& config, const StoredModel& from, cons
                {"vocab_size", vocabulary(config)},
                {"tie_word_embeddings", config.model.tie_word_embeddings == true},
                {"initializer_range", config.model.initializer_range}});
-  const bool keeps_tokenizer = listing.tokenizer.empty() && !from.folder.empty();
-  const Tokenizer tokenizer =
-      keeps_tokenizer ? Tokenizer::read(from.folder) : Tokenizer(listing.tokenizer, config.data.path);
+  const Tokenizer tokenizer = listing.tokenizer.empty() ? Tokenizer::without_data(config, from.folder)
+                                                        : Tokenizer(listing.tokenizer, config.data.path);
   HubFiles files = tokenizer.files();
   const auto add = [&](const char* name, nlohmann::ordered_json content) {
     add_special_tokens(tokenizer, vocabulary(config), content);
