@@ -106,7 +106,7 @@ void require_untrained(const RunRecord& run, const Listing& listing, const Confi
                   config.data.path));
 }
 
-// The first file that lies in the run's data, with or without following links, and whose path there holds it not out.
+// The first file that lies in the run's data, with or without following links, but not in a held-out or skipped part.
 std::optional<std::string> find_training_file(const RunRecord& run, const std::vector<std::string>& files) {
   if (run.config.data.source != DataSource::files) return std::nullopt;
   for (const bool follows : {false, true}) {
@@ -117,8 +117,12 @@ std::optional<std::string> find_training_file(const RunRecord& run, const std::v
     const fs::path top = resolved(run.config.data.path);
     for (const std::string& file : files) {
       const fs::path inner = resolved(file).lexically_relative(top);
-      if (!inner.empty() && *inner.begin() != ".." && split_named(part_naming_split(inner)) <= DataSplit::train)
-        return file;
+      const auto holds_it = [&](const fs::path& part) {
+        return !inner.lexically_relative(part).string().starts_with("..");
+      };
+      if (inner.empty() || *inner.begin() == ".." || std::ranges::any_of(run.config.data.skipped_images, holds_it))
+        continue;
+      if (split_named(part_naming_split(inner)) <= DataSplit::train) return file;
     }
   }
   return std::nullopt;

@@ -136,6 +136,19 @@ class Splits(ImageCase):
         next((self.folder / copy).glob("*/*")).unlink()
         self.assertEqual(score(run, f"data.path={copy}"), (32, False))
 
+    def test_a_folder_that_the_run_left_out_is_no_training_data(self):
+        root = self.lay_out(split() | pictures("other/{}/", {"cat": 2, "émeu": 2}))
+        self.result(root, "data.skipped_images=[other/]")
+        self.assertIn(
+            "\ntest loss", self.vit_train("eval", "--model", self.model, settings=[f"data.path={root}/other"]).stdout
+        )
+
+    def test_a_run_within_its_data_s_folder_is_no_table(self):
+        root = self.lay_out(split() | {"train/cat/bad1.png": b""})
+        job = [*SMALL, f"data.path={root}", f"output.dir={root}/runs/first", "data.skip_broken_images=true"]
+        self.vit_train(settings=job)
+        self.assertIn("resume   after step 2,", self.vit_train(settings=[*job, "train.max_steps=3"]).stdout)
+
     def test_a_run_finds_its_data_from_another_directory(self):
         self.vit_train(
             settings=[*SMALL, f"data.path={self.lay_out(pictures('{}/', {'a': 5, 'b': 5}))}", "output.dir=runs/pets"]

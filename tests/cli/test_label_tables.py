@@ -187,6 +187,7 @@ class Refused(ImageCase):
                 (table("x0,None\némeu0,dog"), 'metadata.csv:3: "None" may be a class or no label'),
                 (table("x0,dog,1", "image,label,subset", "cat0,cat,0"), 'metadata.csv:2: the split is "0"'),
                 (table("x0,dog,1,1", "image,label,is_train,is_test", "cat0,cat,1,0"), "disagree on the split"),
+                (table("x0,dog,1", "image,label,pcr_test", "cat0,cat,0"), '"pcr_test" may mark a split'),
                 (FLAT | {"train.txt": b"test/cat0.png 0"}, "would be trained on"),
             ]
         )

@@ -55,7 +55,6 @@ class Tables {
     const std::string name = fs::path(table).filename();
     std::vector<TableRow> rows = read_label_table(fs::path(data_.path) / table, data_.label_column,
                                                   [&](const std::string& cell) { return !named(cell).empty(); });
-    forget_minus_one(rows, table);
     bool lacks_images = !rows.empty() || data_.label_tables ||
                         (is_read_as_table(name) ? must_name_images(name) : is_named_as_table(name) && !has_any_);
     for (TableRow& row : rows) {
@@ -92,16 +91,6 @@ class Tables {
   [[noreturn]] void refuse(const std::string& place, const std::string& cause) const {
     throw InputError(fmt::format("{}: {}. To choose the tables yourself, list them in data.label_tables",
                                  (fs::path(data_.path) / place).string(), cause));
-  }
-
-  // -1 stands for no label, unless the classes are signs.
-  void forget_minus_one(std::vector<TableRow>& rows, const std::string& table) const {
-    std::set<std::optional<std::string>> labels{""};
-    for (const TableRow& row : rows) labels.insert(row.split == DataSplit::test && row.label == "-1" ? "" : row.label);
-    if (labels == decltype(labels){"", "-1", "1"}) return;
-    if (labels == decltype(labels){"", "-1", "0", "1"})
-      refuse(table, "-1 may be a class or no label; rename the class, or leave such cells empty");
-    for (TableRow& row : rows) row.label = row.label == "-1" ? "" : row.label;
   }
 
   // The images whose paths end in this, with or without their endings.

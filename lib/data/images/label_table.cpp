@@ -6,6 +6,7 @@
 #include <cmath>
 #include <map>
 #include <nlohmann/json.hpp>
+#include <set>
 #include <span>
 #include <sstream>
 
@@ -138,6 +139,7 @@ class Table {
         refuse(row, fmt::format(R"("{}" is not one label)", printable(name)));
     }
     forget_placeholders(rows);
+    forget_minus_one(rows);
     return rows;
   }
 
@@ -152,8 +154,9 @@ class Table {
 
   // A table that names no image may be a log or a list of classes. But in those, the rows do not share a few labels.
   void require_no_labels(const CsvRow& header, std::span<const CsvRow> rows) const {
+    if (is_log(header) || has_word(name_, {"log", "history"})) return;
     const bool is_of_images = is_named_as_table(name_) || split_named(name_) || find(header, file_columns_);
-    for (std::size_t i = 0; i < std::min(header.cells.size(), kMostColumns) && !is_log(header); ++i) {
+    for (std::size_t i = 0; i < std::min(header.cells.size(), kMostColumns); ++i) {
       if (header.cells.size() < 2 || is_measure(header.cells[i])) continue;
       if (!is_of_images && i != find(header, label_columns_)) continue;
       std::set<std::string> labels;
@@ -180,6 +183,16 @@ class Table {
       }
       row.label = "";
     }
+  }
+
+  // -1 stands for no label, unless the classes are signs.
+  void forget_minus_one(std::vector<TableRow>& rows) const {
+    std::set<std::optional<std::string>> labels{""};
+    for (const TableRow& row : rows) labels.insert(row.split == DataSplit::test && row.label == "-1" ? "" : row.label);
+    if (labels == decltype(labels){"", "-1", "1"}) return;
+    if (labels == decltype(labels){"", "-1", "0", "1"})
+      throw InputError(path_ + ": -1 may be a class or no label; rename the class, or leave such cells empty");
+    for (TableRow& row : rows) row.label = row.label == "-1" ? "" : row.label;
   }
 
   void parse_json_lines(const std::string& text) {
@@ -279,12 +292,25 @@ class Table {
         const bool is_id = text.find('/') < text.size() || (count == 1 && has_digit(text));
         votes += !is_id && SplitName(text).is_plain() ? count : -count;
       }
-      const SplitName name(header_.cells[i]);
-      const bool may_be_class = !label && header_.cells.size() > 2 && !is_among(name.other_words, {"is ", "in "});
-      const bool is_flag = name.split() && !may_be_class && !counts.empty() && counts.size() <= 3;
-      if (is_flag || votes > 0 || is_among(name.other_words, {"partition ", "subset "})) found.push_back(i);
+      const bool is_usual = is_among(SplitName(header_.cells[i]).other_words, {"partition ", "subset "});
+      const bool has_flags =
+          std::ranges::all_of(counts, [](const auto& one) { return truth_in(one.first).has_value(); });
+      if (is_usual || votes > 0 || (has_flags && !counts.empty() && flags_split(i, label))) found.push_back(i);
     }
     return found;
+  }
+
+  // For a column of truths. With no column of labels, it may be one of those for each class.
+  bool flags_split(std::size_t column, Column label) const {
+    const std::string& text = header_.cells[column];
+    const SplitName name(text);
+    if (!name.split()) return false;
+    if (is_among(name.other_words, {"is ", "in ", "is in ", "for ", "use for ", "flag "})) return true;
+    if (!label && header_.cells.size() > 2) return false;
+    if (name.is_plain() && plain(text) != "valid") return true;
+    refuse(header_,
+           fmt::format(R"(the column "{}" may mark a split; rename it, as in is_test, or add a column "split")",
+                       printable(text)));
   }
 
   // Each column rules some splits out.
