@@ -49,6 +49,7 @@ std::vector<std::pair<std::string, Axes>> named_groups(const Mesh& mesh) {
   std::vector<std::pair<std::string, Axes>> groups;
   for (const Axis axis : all_axes() - tensor_axes()) groups.emplace_back(mesh.name(axis), Axes{axis});
   groups.emplace_back("data", data_axes());
+  if (mesh.size(expert_axes()) > 1) groups.emplace_back("ep", expert_axes());
   groups.emplace_back("tp", tensor_axes());
   for (const Axis axis : mesh.mode_axes()) {
     if (mesh.name(axis) != "tp") groups.emplace_back(mesh.name(axis), Axes{axis});
@@ -57,7 +58,9 @@ std::vector<std::pair<std::string, Axes>> named_groups(const Mesh& mesh) {
 }
 
 std::vector<Index> shape(const ParameterSpec& spec, Index rows, Index cols) {
-  return spec.kind == ParameterSpec::Kind::vector ? std::vector{cols} : std::vector{rows, cols};
+  return spec.kind == ParameterSpec::Kind::vector || spec.kind == ParameterSpec::Kind::statistic
+             ? std::vector{cols}
+             : std::vector{rows, cols};
 }
 
 std::vector<Index> global_shape(const ParameterSpec& spec) { return shape(spec, spec.rows.size(), spec.cols.size()); }
@@ -247,6 +250,7 @@ void describe_as_json(const Job& job, std::optional<int> ranks_per_host, std::os
   Json head{{"tp_mode", mesh.mode().name},
             {"parameter_count", count_parameters(job)},
             {"checkpoint_bytes", bytes_on_disk(job)}};
+  if (job.model->expert_layers(job.config) > 0) head["active_parameter_count"] = count_parameters(job, Counted::active);
   for (const auto& [name, axes] : named_groups(mesh)) {
     head["sizes"][name] = mesh.size(axes);
     if (ranks_per_host)

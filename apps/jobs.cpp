@@ -101,8 +101,9 @@ void print_warnings(const Config& config) {
 }
 
 void ModelArguments::declare(Options& options) {
-  options.path("--model", "FOLDER", folder,
-               "A run's, a model's or a checkpoint's folder; by default output.dir, or else model.init_from");
+  options.path(
+      "--model", "FOLDER", folder,
+      "A run's, a model's, an adapter's or a checkpoint's folder; by default output.dir, or else model.init_from");
   options.flag("--json", json, "Print JSON instead of text");
 }
 

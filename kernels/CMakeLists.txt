@@ -16,6 +16,7 @@ add_library(vit_kernels STATIC
   cpu/packing.cpp
   cpu/patches.cpp
   cpu/pooling.cpp
+  cpu/routing.cpp
   cpu/tiles.cpp
   cpu/team.cpp
   work.cpp)

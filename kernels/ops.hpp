@@ -17,8 +17,9 @@ namespace vit {
 struct StepState {
   std::uint32_t step = 0;  // counted from 1
   float lr = 0;
-  float loss_weight = 0;  // of one target: loss_scale / the number of targets in the global batch
-  float loss_scale = 1;   // gradients are this many times too large, until the optimizer takes them
+  float loss_weight = 0;   // of one target: loss_scale / the number of targets in the global batch
+  float loss_scale = 1;    // gradients are this many times too large, until the optimizer takes them
+  float token_weight = 0;  // 1 / the number of tokens in the global batch, without padding
 };
 
 // What a step or an evaluation adds up, in the backend's memory.
@@ -202,7 +203,7 @@ struct MatMul {
   Tensor bias;  // optional, f32
   bool transpose_a = false;
   bool transpose_b = false;
-  bool accumulate = false;   // adds to `out`, which is then f32
+  bool accumulate = false;   // adds to `out`
   bool b_is_weight = false;  // b keeps its values until the next WeightsChanged, so a packed copy may be kept
   // Optional, f32, and only where a alone is transposed: += the sum of the rows of b. So a weight's gradient gives
   // the bias's too.
@@ -322,6 +323,14 @@ struct LayerNormBackward {
 
 // ---- Attention
 
+inline constexpr std::int32_t kPadding = -1;  // in place of a token's position
+
+// Where the documents in each sample begin. A query sees no key of an earlier document, and padding sees only itself.
+struct Documents {
+  const std::int32_t* positions = nullptr;  // optional, [samples, all tokens]: of each token within its document
+  Index first_sample = 0;
+};
+
 // The ranges are global. They key the dropout mask, which covers [samples, all_heads x group, all_tokens, all_tokens].
 struct AttentionShape {
   Range samples;
@@ -332,7 +341,9 @@ struct AttentionShape {
   Index all_tokens;
   Index head_dim;
   Index group = 1;
-  bool causal = false;  // a query sees no key of a later position
+  bool causal = false;  // a query sees no key of a later position. The next two need this
+  Index window = 0;     // if set, a query sees itself and at most window - 1 keys before it
+  Documents documents;
 
   constexpr Index query_heads() const { return heads.size() * group; }
 };
@@ -366,7 +377,7 @@ struct Rope {
   constexpr Index heads() const { return group + (from.v.tensor.data == to.v.tensor.data ? 1 : 2); }
 };
 
-// A query that sees none of the keys gets zeros, and a log_sum_exp of minus infinity.
+// A query that sees none of the keys gets a finite result, and a log_sum_exp so low that merging gives it no share.
 struct Attention {
   AttentionShape shape;
   Dropout dropout;
@@ -390,6 +401,95 @@ struct AttentionBackward {
   Attention forward;
   Tensor d_out;
   Qkv d_qkv;
+};
+
+// ---- Mixtures of experts. A token and one of its k experts are a pair. Pairs are numbered token by token.
+
+// One of a token's experts. Zeros stand for none. A tensor of routes is f32 [tokens, 2k].
+struct ExpertRoute {
+  float ordinal;  // the expert's number plus one
+  float gate;     // which multiplies the expert's output
+};
+
+// The softmax of the router's logits, and each token's k likeliest experts. Of two equal ones, the lower is first.
+struct ChooseExperts {
+  Tensor scores;     // f32 [tokens, experts]: logits, which become probabilities
+  Tensor positions;  // optional, i32, counted along its rows. Padding chooses no expert
+  Tensor routes;
+  bool normalises;  // the gates, so that they add up to one
+};
+
+// Each row of `counts` gets a one for each of its token's experts, and last the sum of shares x probabilities.
+struct CountRoutes {
+  ChooseExperts chosen;
+  Tensor shares;  // f32, one for each expert
+  Tensor counts;  // f32 [tokens, experts + 1]
+};
+
+// The loss includes `balancing` times the mean over the tokens of that sum.
+struct ChooseExpertsBackward {
+  ChooseExperts chosen;
+  Tensor d_log_gates;  // f32 [tokens, k]: each gate times its gradient
+  Tensor shares;
+  float balancing;
+  const StepState* state;
+  Tensor d_logits;  // f32
+};
+
+// The pairs whose experts a rank holds, sorted by expert and then by token. A sorted tensor has a row for each. It has
+// room for the worst routing, and the rows past the last pair are neither read nor written.
+struct Routing {
+  Tensor routes;
+  Range experts;
+  std::int32_t* offsets;  // each expert's first sorted row, and then the end
+  std::int32_t* pairs;    // for each sorted row
+  std::int32_t* places;   // for each pair: its sorted row, or -1
+  Index expected_rows;    // if all experts are equally likely, for estimates of the work
+
+  constexpr Index k() const { return routes.cols / 2; }
+  constexpr Index all_pairs() const { return routes.rows * k(); }
+};
+
+// Fills in the offsets, the pairs and the places.
+struct SortPairs {
+  Routing routing;
+};
+
+// Copies each token's row to its sorted rows.
+struct Dispatch {
+  Routing routing;
+  Tensor tokens;
+  Tensor sorted;
+};
+
+// Each token's row becomes the sum of its sorted rows, in the order of its routes.
+struct Combine {
+  Routing routing;
+  Tensor sorted;
+  Tensor tokens;
+};
+
+// SwiGlu on sorted rows, each times its gate.
+struct GatedSwiGlu {
+  Routing routing;
+  Tensor x;
+  Tensor y;
+};
+
+struct GatedSwiGluBackward {
+  GatedSwiGlu forward;  // whose x becomes its own gradient
+  Tensor dy;
+  Tensor d_log_gates;  // of which it writes the pairs that have a sorted row
+};
+
+// A matmul for each expert, on its sorted rows. The weights, `b` or else `out`, are stacked one above the other.
+struct GroupedMatMul {
+  Routing routing;
+  Tensor a;
+  Tensor b;
+  Tensor out;                // of the operands' type, unless it is the weights' gradient, which is f32
+  bool transpose_a = false;  // for that gradient
+  bool transpose_b = false;
 };
 
 // ---- Cross-entropy over classes that may be split
@@ -418,9 +518,10 @@ struct CrossEntropy {
   Tensor summaries;  // f32 [parts x samples, kSummaryCols], in the order of the classes
   float smoothing;
   const StepState* state;
-  Totals* totals;           // optional
-  Tensor d_logits;          // optional, and may be the logits themselves
-  bool summarises = false;  // there is only one part, whose summaries this operation writes itself
+  Totals* totals;                // optional
+  Tensor d_logits;               // optional, and may be the logits themselves
+  bool summarises = false;       // there is only one part, whose summaries this operation writes itself
+  float* predictions = nullptr;  // optional, with the totals: the best class of each row that has a label
 
   constexpr SummariseLogits summary() const { return {logits, targets, first_class, summaries}; }
 };
@@ -462,6 +563,8 @@ struct Sgd {
   Update update;
   Tensor velocity;  // f32; left out without momentum
   float momentum;
+  bool replaces =
+      false;  // the weight is a statistic, and becomes the mean over the step's tokens of what `grad` summed
 };
 
 // Muon's first part, which changes no weight: mean = m mean + (1 - m) grad, and then grad = m mean + (1 - m) grad.
@@ -471,10 +574,11 @@ struct Nesterov {
   float momentum;
 };
 
-using Op =
-    std::variant<Upload, Download, Zero, Copy, DropoutAdd, Multiply, ExtractPatches, Lookup, LookupBackward, MatMul,
-                 WeightsChanged, ColumnSum, Convolve, ReluPool, ReluPoolBackward, Gelu, GeluBackward, SwiGlu,
-                 SwiGluBackward, RowMoments, LayerNorm, LayerNormSums, LayerNormBackward, Rope, Attention,
-                 MergeAttention, AttentionBackward, SummariseLogits, CrossEntropy, SumSquares, AdamW, Sgd, Nesterov>;
+using Op = std::variant<Upload, Download, Zero, Copy, DropoutAdd, Multiply, ExtractPatches, Lookup, LookupBackward,
+                        MatMul, WeightsChanged, ColumnSum, Convolve, ReluPool, ReluPoolBackward, Gelu, GeluBackward,
+                        SwiGlu, SwiGluBackward, RowMoments, LayerNorm, LayerNormSums, LayerNormBackward, Rope,
+                        Attention, MergeAttention, AttentionBackward, ChooseExperts, CountRoutes, ChooseExpertsBackward,
+                        SortPairs, Dispatch, Combine, GatedSwiGlu, GatedSwiGluBackward, GroupedMatMul, SummariseLogits,
+                        CrossEntropy, SumSquares, AdamW, Sgd, Nesterov>;
 
 }  // namespace vit

@@ -46,6 +46,7 @@ enum class Purpose : std::uint8_t {
   erase,
   mix,
   resized_crop,
+  adapter_dropout,
 };
 
 // Random numbers as a function of position. With no state to advance, the layout cannot change a draw.

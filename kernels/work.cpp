@@ -88,6 +88,29 @@ Work work(const Convolve& op) {
           2.0 * static_cast<double>(op.y.rows) * static_cast<double>(op.w.size()), bytes(op.x, op.w, op.y)};
 }
 
+// Of the sorted rows that are likely to be used.
+double used_bytes(const Routing& routing, const Tensor& sorted) {
+  return static_cast<double>(routing.expected_rows * sorted.cols * size_of(sorted.dtype));
+}
+
+Work work(const ChooseExperts& op) { return {"choose experts", 0, bytes(op.scores, op.scores, op.routes)}; }
+Work work(const CountRoutes& op) { return {"count routes", 0, bytes(op.chosen.scores, op.counts)}; }
+Work work(const ChooseExpertsBackward& op) {
+  return {"choose experts backward", 0, bytes(op.chosen.scores, op.d_logits)};
+}
+Work work(const SortPairs& op) { return {"sort by expert", 0, 2 * bytes(op.routing.routes)}; }
+Work work(const Dispatch& op) { return {"dispatch", 0, 2 * used_bytes(op.routing, op.sorted)}; }
+Work work(const Combine& op) { return {"combine", 0, used_bytes(op.routing, op.sorted) + bytes(op.tokens)}; }
+Work work(const GatedSwiGlu& op) { return {"SwiGLU", 0, 3 * used_bytes(op.routing, op.y)}; }
+Work work(const GatedSwiGluBackward& op) { return {"SwiGLU backward", 0, 5 * used_bytes(op.forward.routing, op.dy)}; }
+
+Work work(const GroupedMatMul& op) {
+  const Tensor& weights = op.transpose_a ? op.out : op.b;
+  return {op.transpose_a ? "grouped matmul, weight gradient" : "grouped matmul",
+          2.0 * static_cast<double>(op.routing.expected_rows * op.a.cols) * static_cast<double>(op.out.cols),
+          used_bytes(op.routing, op.a) + used_bytes(op.routing, op.transpose_a ? op.b : op.out) + bytes(weights)};
+}
+
 // An epilogue adds its own operands. The result that it reads never has to reach memory.
 Work work(const MatMul& op) {
   double written = bytes(op.out);

@@ -31,7 +31,7 @@ class EvalCommand final : public Command {
 
     const EvalRecord record(job.task(), trained.knows_data ? DataSplit::train : data->listing().scored, totals,
                             *scorer);
-    nlohmann::ordered_json json{{"model", job.config.model.init_from.value_or("")}};
+    nlohmann::ordered_json json{{"model", job.source.adapter ? job.source.adapter->folder : job.source.folder}};
     record.add_fields(json);
     scorer->add_fields(json);
     answer(world, (model_.json ? json_line(json) : scorer->table() + "\n" + record.text()) + "\n");

@@ -19,7 +19,8 @@ class ExportCommand final : public Command {
   }
 
   void declare(Options& options) override {
-    options.path("--model", "FOLDER", folder_, "A run's, a checkpoint's or a model's folder; by default output.dir");
+    options.path("--model", "FOLDER", folder_,
+                 "A run's, a checkpoint's, a model's or an adapter's folder; by default output.dir");
     options.text("--output", output_, "The new folder");
   }
 

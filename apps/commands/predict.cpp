@@ -72,7 +72,7 @@ class PredictCommand final : public Command {
       if (world.rank() != 0) return;
       require_writable("--csv", csv_, ".csv");
       require_writable("--embeddings", embeddings_, ".npy");
-      if (!has_classifier(model)) names.clear();
+      if (!has_classifier(trained.model)) names.clear();
     });
 
     std::vector<std::string> files = made_on_rank_0(world, [&] { return list_files(paths_); });

@@ -47,7 +47,8 @@ class TrainCommand final : public Command {
  private:
   Outcome continue_run(const Config& given, const StoredRun& run, const World& world) const {
     const DataRequest request{Phase::training, {run.folder, run.record.classes}, true, run.record.skipped};
-    const Job job = training_job(continue_config(given, run.record, changes_lr_, world), world, request);
+    Job job = training_job(continue_config(given, run.record, changes_lr_, world), world, request);
+    if (job.config.lora.r) job.source = {job.config.model.init_from.value_or("")};  // which its checkpoints leave out
     require_data_of_older_run(run, job, world);
     return train(job, run.record, world, false);
   }

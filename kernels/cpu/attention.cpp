@@ -96,8 +96,12 @@ class HeadMath {
     }
   }
 
-  // The keys that any of these queries sees.
-  Range seen_by(Range queries) const { return {0, visible_keys(op_.shape, queries.end - 1)}; }
+  // The keys that any of these queries sees, from the start of a word on.
+  Range seen_by(Range queries) const {
+    const Index first = head_.first_key(queries.begin);
+    const Index end = visible_keys(op_.shape, queries.end - 1);
+    return first < end ? Range{first / 2 * 2, end} : Range{};
+  }
 
   // Calls visit(keys, whether the task owns them) on what these queries see of each block of keys.
   template <class Visit>
@@ -145,6 +149,11 @@ class HeadMath {
     const Tensor scores = dot_products(k_, keys, q, workspaces.scores);
     for (Index key = std::max(keys.begin, visible_keys(op_.shape, queries.begin)); key < keys.end; ++key)
       std::fill_n(scores.row(key - keys.begin), queries_blind_to(op_.shape, key) - queries.begin, kNoScore);
+    if (!hides_early_keys(op_.shape)) return scores;
+    for (Index key = keys.begin, query = queries.begin; key < keys.end; ++key) {
+      while (query < queries.end && head_.first_key(query) <= key) ++query;
+      std::fill_n(scores.row(key - keys.begin) + query - queries.begin, queries.end - query, kNoScore);
+    }
     return scores;
   }
 
@@ -164,11 +173,11 @@ class HeadMath {
   }
 
   // sums[q] += the sum over these keys k of weights[k, q] by_key[k].
-  void sum_over_keys(const Tensor& weights, Range keys, const Tensor& by_key, const Tensor& sums,
+  void sum_over_keys(const Tensor& weights, Range queries, Range keys, const Tensor& by_key, const Tensor& sums,
                      const Tensor& result = {}) const {
     const Tensor a = word_ == DType::f32 ? weights : packed(weights, workspaces.pairs);
     const Tensor b = by_key.row_range({words_for(keys.begin, word_), words_for(keys.end, word_)});
-    add_term({word_, a, b, sums, ahead_, true}, keys.begin == 0, result);
+    add_term({word_, a, b, sums, ahead_, true}, keys.begin == seen_by(queries).begin, result);
   }
 
   // Dropout's factors, shaped as the scores. They are drawn along the keys, and so are transposed.
@@ -210,7 +219,7 @@ class Forward : HeadMath {
       std::fill_n(head_.log_sum_exp(op_.log_sum_exp, queries), queries.size(), kNoScore);
     };
     const auto visit = [&](Range queries, bool owned) HWY_ATTR {
-      if (owned) attend(queries);
+      if (owned) seen_by(queries).empty() ? blind(queries) : attend(queries);
     };
     for_query_blocks(visit, blind);
   }
@@ -226,16 +235,18 @@ class Forward : HeadMath {
       const Tensor weights = operand_for(scores, workspaces.weights);
       const Tensor factors = dropout_factors(keys, queries);
       for (Index lane = 0; lane < scores.cols; lane += kLanes) exponentiate(scores, factors, weights, lane);
-      if (keys.begin > 0) store_rows(out, out, factor_.data());
-      sum_over_keys(weights, keys, v_, out);
+      if (keys.begin > seen_by(queries).begin) store_rows(out, out, factor_.data());
+      sum_over_keys(weights, queries, keys, v_, out);
     });
 
     const Wide d;
     for (Index lane = 0; lane < queries.size(); lane += kLanes) {
       const Vec sum = hn::LoadU(d, &sum_[lane]);
       const Vec log = hn::MulAdd(sum, hn::Zero(d), hn::Log(d, sum));  // Highway's logarithm alone would drop a NaN
-      hn::StoreU(hn::MulAdd(hn::LoadU(d, &max_[lane]), hn::Set(d, scale_), log), d, &max_[lane]);
-      hn::StoreU(hn::Set(d, 1) / sum, d, &factor_[lane]);
+      const auto is_blind = sum == hn::Zero(d);
+      const Vec log_sum_exp = hn::MulAdd(hn::LoadU(d, &max_[lane]), hn::Set(d, scale_), log);
+      hn::StoreU(hn::IfThenElse(is_blind, hn::Set(d, kNoScore), log_sum_exp), d, &max_[lane]);
+      hn::StoreU(hn::IfThenZeroElse(is_blind, hn::Set(d, 1) / sum), d, &factor_[lane]);
     }
     std::copy_n(max_.begin(), queries.size(), head_.log_sum_exp(op_.log_sum_exp, queries));
     store_rows(out, head_.out(op_.out, queries), factor_.data());
@@ -287,20 +298,26 @@ class Backward : HeadMath {
       : HeadMath(op.forward, task, word, ahead), backward_(op) {}
 
   void run() {
-    const Range unseen{seen_by({0, op_.shape.queries.size()}).end, k_.rows};
+    const Range unseen{visible_keys(op_.shape, op_.shape.queries.size() - 1), k_.rows};
     for (const HeadView* view : {&backward_.d_qkv.k, &backward_.d_qkv.v}) {
-      if (task_.part == 0) clear(head_.k_or_v(*view).row_range(unseen));
+      if (task_.part == 0 && !stores_last_) clear(head_.k_or_v(*view).row_range(unseen));
     }
-    if (is_masked(op_.shape)) {  // the first block of queries then does not start the sums of all keys
+    if (starts_at_zero_) {
       clear(d_k_);
       clear(d_v_);
     }
     for_query_blocks([&](Range queries, bool owned) HWY_ATTR { propagate(queries, owned); },
                      [&](Range queries) HWY_ATTR { clear(head_.q(backward_.d_qkv.q, queries)); });
+    for_blocks({0, stores_last_ ? k_.rows : 0}, kKeyBlock, 2, [&](Index i, Range keys) HWY_ATTR {
+      if (!task_.owns(i)) return;
+      store_rows(d_k_.row_range(keys), head_.k_or_v(backward_.d_qkv.k).row_range(keys));
+      store_rows(d_v_.row_range(keys), head_.k_or_v(backward_.d_qkv.v).row_range(keys));
+    });
   }
 
  private:
   void propagate(Range queries, bool owns_queries) {
+    if (owns_queries && seen_by(queries).empty()) clear(head_.q(backward_.d_qkv.q, queries));
     const Tensor own_q = head_.q(op_.qkv.q, queries);
     const Tensor own_d_out = head_.out(backward_.d_out, queries);
     const Queries q_transposed = by_query(own_q, workspaces.q_transposed, workspaces.last_q);
@@ -323,7 +340,7 @@ class Backward : HeadMath {
       }
       if (owns_queries) {
         const bool last = keys.end == seen_by(queries).end;
-        sum_over_keys(d_weights, keys, k_packed_, d_q, last ? head_.q(backward_.d_qkv.q, queries) : Tensor{});
+        sum_over_keys(d_weights, queries, keys, k_packed_, d_q, last ? head_.q(backward_.d_qkv.q, queries) : Tensor{});
       }
     });
   }
@@ -336,7 +353,7 @@ class Backward : HeadMath {
     Row out(head_.out(op_.out, queries), 0);
     Row grad(d_out, 0);
     for (Index r = 0; r < queries.size(); ++r, out.next(), grad.next()) {
-      shift_[r] = log_sum_exp[r] * std::numbers::log2e_v<float>;
+      if (log_sum_exp[r] != kNoScore) shift_[r] = log_sum_exp[r] * std::numbers::log2e_v<float>;
       expected_[r] = sum_lanes(dim, [&](auto d, Index i) HWY_ATTR { return out.load(d, i) * grad.load(d, i); });
     }
   }
@@ -378,13 +395,17 @@ class Backward : HeadMath {
   void sum_over_queries(const Tensor& weights, Range queries, Range keys, const Tensor& by_query, const Tensor& sums,
                         const HeadView& result) const {
     const AttentionShape& shape = op_.shape;
-    const bool first = member_ == 0 && queries.begin == 0 && !is_masked(shape);
-    const bool last = member_ == shape.group - 1 && queries.end == shape.queries.size();
+    const bool first = member_ == 0 && queries.begin == 0 && !starts_at_zero_;
+    const bool last = member_ == shape.group - 1 && queries.end == shape.queries.size() && !stores_last_;
     add_term({word_, words_along_rows(weights, word_, workspaces.pairs), by_query, sums.row_range(keys), ahead_}, first,
              last ? head_.k_or_v(result).row_range(keys) : Tensor{});
   }
 
   const AttentionBackward& backward_;
+  // Unless the mask keeps them from some keys, the first block of queries starts the keys' sums, and the last stores
+  // them.
+  bool stores_last_ = hides_early_keys(op_.shape);
+  bool starts_at_zero_ = stores_last_ || is_masked(op_.shape);
   Tensor v_ = words_along_rows(head_.k_or_v(op_.qkv.v), word_, workspaces.v);
   Tensor k_packed_ = packed(head_.k_or_v(op_.qkv.k), workspaces.k_packed);
   Tensor d_k_ = padded(workspaces.d_k, k_.rows, dim_);

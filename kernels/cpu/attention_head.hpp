@@ -1,5 +1,6 @@
 #pragma once
 
+#include "kernels/causal_mask.hpp"
 #include "kernels/cpu/prefetcher.hpp"
 #include "kernels/ops.hpp"
 
@@ -38,6 +39,8 @@ class AttentionHead {
     }
     return found;
   }
+
+  Index first_key(Index query) const { return vit::first_key(*shape_, sample_, query); }
 
   // The global index of a query's score for this rank's first key, which keys its dropout.
   Index first_score(Index query) const {

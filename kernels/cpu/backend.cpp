@@ -13,6 +13,7 @@
 #include "kernels/cpu/pooling.hpp"
 #include "kernels/cpu/team.hpp"
 #include "kernels/cpu/threads.hpp"
+#include "kernels/routing.hpp"
 
 namespace vit::cpu {
 namespace {
@@ -30,6 +31,17 @@ template <class Operation>
 void by_samples(void (*kernel)(const Operation&, Range), const Operation& op, const Tensor& images) {
   const Index positions = op.window.inputs();
   parallel_for(images.rows / positions, positions * images.cols, [&](Range samples) { kernel(op, samples); });
+}
+
+template <class Operation>
+void by_sorted_rows(void (*kernel)(const Operation&, Range), const Operation& op, const Routing& routing, Index cols) {
+  parallel_for(sorted_rows(routing), cols, [&](Range rows) { kernel(op, rows); });
+}
+
+void by_tokens(const auto& op, const Tensor& scores) {
+  parallel_for(scores.rows, 16 * scores.cols, [&](Range rows) {
+    for (Index r = rows.begin; r < rows.end; ++r) run_row(op, r);
+  });
 }
 
 // Threads take whole key heads, unless those divide so badly that cutting them up is faster. That makes the work at
@@ -100,6 +112,16 @@ class CpuBackend final : public Backend {
   static void execute(const Attention& op) { by_heads(attention, op, op.shape, 1.1); }
   static void execute(const MergeAttention& op) { by_rows(merge_attention, op, op.out); }
   static void execute(const AttentionBackward& op) { by_heads(attention_backward, op, op.forward.shape, 1.4); }
+  static void execute(const ChooseExperts& op) { by_tokens(op, op.scores); }
+  static void execute(const CountRoutes& op) { by_tokens(op, op.counts); }
+  static void execute(const ChooseExpertsBackward& op) { by_tokens(op, op.d_logits); }
+  static void execute(const SortPairs& op) { sort_pairs(op); }
+  static void execute(const Dispatch& op) { by_sorted_rows(dispatch, op, op.routing, op.sorted.cols); }
+  static void execute(const Combine& op) { by_rows(combine, op, op.tokens); }
+  static void execute(const GatedSwiGlu& op) { by_sorted_rows(gated_swiglu, op, op.routing, op.x.cols); }
+  static void execute(const GatedSwiGluBackward& op) {
+    by_sorted_rows(gated_swiglu_backward, op, op.forward.routing, op.dy.cols);
+  }
   static void execute(const SummariseLogits& op) { by_rows(summarise_logits, op, op.logits); }
   static void execute(const AdamW& op) { by_elements(adamw, op); }
   static void execute(const Sgd& op) { by_elements(sgd, op); }
@@ -134,6 +156,10 @@ class CpuBackend final : public Backend {
     multiply_without_epilogue(op);
     if (op.b_sums.given()) execute(ColumnSum{op.b, op.b_sums});
     run_epilogue(op.epilogue, op.out, [](const auto& epilogue) { execute(epilogue); });
+  }
+
+  static void execute(const GroupedMatMul& op) {
+    op.a.cols == 0 && !op.transpose_a ? execute(Zero{op.out}) : multiply(op);
   }
 
   void multiply_without_epilogue(const MatMul& op) {

@@ -98,6 +98,7 @@ void add_to_totals(const CrossEntropy& op) {
     const Index label = op.targets[r].label;
     if (label == kNoLabel) continue;
     const LogitSummary all = merge_summaries(op.summaries, r, op.logits.rows);
+    if (op.predictions != nullptr) op.predictions[r] = all.best;
     op.totals->targets += 1;
     op.totals->loss += op.targets[r].weight * loss_of(op, all);
     op.totals->correct += static_cast<Index>(all.best) == label ? 1 : 0;

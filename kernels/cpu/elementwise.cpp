@@ -3,7 +3,10 @@
 #define HWY_TARGET_INCLUDE "kernels/cpu/elementwise.cpp"
 #include <hwy/foreach_target.h>  // compiles the rest of this file once for each instruction set
 
+#include <span>
+
 #include "kernels/cpu/simd-inl.hpp"
+#include "kernels/routing.hpp"
 
 HWY_BEFORE_NAMESPACE();
 namespace vit::cpu::HWY_NAMESPACE {
@@ -146,6 +149,45 @@ void swiglu_backward(const SwiGluBackward& op, Range rows) {
   }
 }
 
+void gated_swiglu(const GatedSwiGlu& op, Range rows) {
+  for (Index r = rows.begin; r < rows.end; ++r) {
+    const Row y(op.y, r);
+    const float factor = route_of(op.routing, op.routing.pairs[r]).gate;
+    for_gates(op.x, r, [&](auto d, Index i, auto gate, auto up, auto sigmoid, auto /*derivative*/) HWY_ATTR {
+      y.store(d, i, gate * sigmoid * up * hn::Set(d, factor));
+    });
+  }
+}
+
+void gated_swiglu_backward(const GatedSwiGluBackward& op, Range rows) {
+  const auto& [routing, x, activation] = op.forward;
+  for (Index r = rows.begin; r < rows.end; ++r) {
+    const Row y(activation, r);
+    const Row dy(op.dy, r);
+    const Row dx(x, r);
+    const float factor = route_of(routing, routing.pairs[r]).gate;
+    op.d_log_gates.row(0)[routing.pairs[r]] =
+        sum_lanes(op.dy.cols, [&](auto d, Index i) HWY_ATTR { return y.load(d, i) * dy.load(d, i); });
+    for_gates(x, r, [&](auto d, Index i, auto gate, auto up, auto sigmoid, auto derivative) HWY_ATTR {
+      const auto grad = dy.load(d, i) * hn::Set(d, factor);
+      store_pairs(d, dx, i, grad * up * hn::MulAdd(gate, derivative, sigmoid), grad * gate * sigmoid);
+    });
+  }
+}
+
+void combine(const Combine& op, Range tokens) {
+  static thread_local Workspace workspace;
+  const Tensor sums = workspace.matrix(1, op.tokens.cols);
+  const Index k = op.routing.k();
+  for (Index token = tokens.begin; token < tokens.end; ++token) {
+    std::fill_n(sums.row(0), sums.cols, 0.0F);
+    for (const Index place : std::span(op.routing.places + token * k, k)) {
+      if (place >= 0) HWY_NAMESPACE::column_sum(op.sorted, {place, place + 1}, sums.row(0));
+    }
+    HWY_NAMESPACE::copy({.from = sums, .to = op.tokens.row_range({token, token + 1})}, {0, 1});
+  }
+}
+
 void rope(const Rope& op, Range rows) {
   const Index half = op.angles.cols / 2;
   const Index key_heads = op.from.k.key_heads();
@@ -186,6 +228,9 @@ HWY_EXPORT(column_sum);
 HWY_EXPORT(gelu);
 HWY_EXPORT(swiglu);
 HWY_EXPORT(swiglu_backward);
+HWY_EXPORT(gated_swiglu);
+HWY_EXPORT(gated_swiglu_backward);
+HWY_EXPORT(combine);
 HWY_EXPORT(rope);
 
 const char* simd_target() { return HWY_DYNAMIC_DISPATCH(simd_target)(); }
@@ -196,6 +241,11 @@ void column_sum(const Tensor& x, Range rows, float* sums) { HWY_DYNAMIC_DISPATCH
 void gelu(const Gelu& op, Range rows) { HWY_DYNAMIC_DISPATCH(gelu)(op, rows); }
 void swiglu(const SwiGlu& op, Range rows) { HWY_DYNAMIC_DISPATCH(swiglu)(op, rows); }
 void swiglu_backward(const SwiGluBackward& op, Range rows) { HWY_DYNAMIC_DISPATCH(swiglu_backward)(op, rows); }
+void gated_swiglu(const GatedSwiGlu& op, Range rows) { HWY_DYNAMIC_DISPATCH(gated_swiglu)(op, rows); }
+void gated_swiglu_backward(const GatedSwiGluBackward& op, Range rows) {
+  HWY_DYNAMIC_DISPATCH(gated_swiglu_backward)(op, rows);
+}
+void combine(const Combine& op, Range tokens) { HWY_DYNAMIC_DISPATCH(combine)(op, tokens); }
 void rope(const Rope& op, Range rows) { HWY_DYNAMIC_DISPATCH(rope)(op, rows); }
 
 }  // namespace vit::cpu

@@ -32,6 +32,12 @@ void attention(const Attention& op, Index parts, Range tasks);
 void attention_backward(const AttentionBackward& op, Index parts, Range tasks);
 void merge_attention(const MergeAttention& op, Range rows);
 
+void sort_pairs(const SortPairs& op);
+void dispatch(const Dispatch& op, Range sorted_rows);
+void combine(const Combine& op, Range tokens);
+void gated_swiglu(const GatedSwiGlu& op, Range rows);
+void gated_swiglu_backward(const GatedSwiGluBackward& op, Range rows);
+
 void summarise_logits(const SummariseLogits& op, Range rows);
 void cross_entropy(const CrossEntropy& op, Range rows);
 void add_to_totals(const CrossEntropy& op);  // row by row, on one thread

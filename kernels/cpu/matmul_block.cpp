@@ -165,7 +165,7 @@ class BlockMultiplier {
 
     TileMatMul tiles{word_, a, b, last && stores ? result : sums, ahead, op_.transpose_a};
     tiles.plus = chunk > 0 ? sums : part(epilogue_.plus, rows, cols);
-    if (chunk == 0 && tiles.plus.given() && !whole) {
+    if (chunk == 0 && tiles.plus.given() && (!whole || tiles.plus.dtype != DType::f32)) {
       pack(tiles.plus, DType::f32, sums);
       tiles.plus = sums;
     }

@@ -67,6 +67,7 @@ class OneDnnMatMul::Cache {
     if (out.dtype != DType::f32) op.out = wide_out_.matrix(out.rows, out.cols);
     convert(a, op.a);
     convert(b, op.b);
+    if (op.accumulate && out.dtype != DType::f32) convert(out, op.out);
     multiply(op);
     if (out.dtype != DType::f32) convert(op.out, out);
   }

@@ -67,6 +67,7 @@ void sgd(const Sgd& op, Range elements) {
   const float decay = op.update.weight_decay;
   const Row velocity(op.velocity, 0);
   apply(op.update, elements, [&](auto d, Index i, auto weight, auto grad) HWY_ATTR {
+    if (op.replaces) return grad * hn::Set(d, op.update.state->token_weight);
     auto direction = hn::MulAdd(weight, hn::Set(d, decay), grad);
     if (velocity.given()) {
       direction = hn::MulAdd(velocity.load(d, i), hn::Set(d, op.momentum), direction);

@@ -16,7 +16,11 @@ target_sources(vit_kernels PRIVATE $<TARGET_OBJECTS:vit_cuda_host>)
 target_link_libraries(vit_kernels PRIVATE fmt::fmt)
 
 file(GLOB kernels CONFIGURE_DEPENDS *.cu)
-add_library(vit_cuda_device OBJECT ${kernels})
+add_library(vit_cuda_device OBJECT ${kernels} cutlass/grouped.cu)
+if(CUTLASS_INCLUDE_DIR)
+  target_include_directories(vit_cuda_device SYSTEM PRIVATE ${CUTLASS_INCLUDE_DIR})
+  target_compile_definitions(vit_cuda_device PRIVATE VIT_CUTLASS)
+endif()
 target_compile_options(vit_cuda_device PRIVATE -O3 --expt-relaxed-constexpr -Xptxas=--warn-on-spills)
 set_target_properties(vit_cuda_device PROPERTIES EXPORT_COMPILE_COMMANDS OFF)  # clang-tidy takes the emulator's
 

@@ -42,6 +42,16 @@ __global__ void dropout_mask(const DropoutMask op) {
   store8<T>(op.mask, row, key, each<8>([&factors](int i) { return factors[i] > 0 ? 1.0F : 0.0F; }));
 }
 
+template <class T>
+__global__ void early_key_bias(const EarlyKeyBias op) {
+  const auto [row, key] = own_pack<8>(op.bias);
+  if (row >= op.bias.rows) return;
+  const auto queries = static_cast<unsigned>(op.shape.queries.size());
+  const Index hidden =
+      first_key(op.shape, static_cast<unsigned>(row) / queries, static_cast<unsigned>(row) % queries) - key;
+  store8<T>(op.bias, row, key, each<8>([hidden](int i) { return i < hidden ? EarlyKeyBias::kHidden : 0; }));
+}
+
 // A warp takes the scores of one query of one query head.
 class ScoreRow {
  public:
@@ -49,16 +59,17 @@ class ScoreRow {
       : task(op.first_task + static_cast<unsigned>(own_row()) / static_cast<unsigned>(op.height)),
         query(op.first_query + static_cast<unsigned>(own_row()) % static_cast<unsigned>(op.height)),
         scale(1 / sqrtf(static_cast<float>(op.shape.head_dim))),
-        op_(op) {}
+        op_(op),
+        first_(is_padding() ? 0 : first_key(op.shape, task / static_cast<unsigned>(op.shape.query_heads()), query)) {}
 
   __device__ bool is_padding() const { return query >= op_.shape.queries.size(); }
-  __device__ bool sees_nothing() const { return is_padding() || visible_keys(op_.shape, query) == 0; }
+  __device__ bool sees_nothing() const { return is_padding() || visible_keys(op_.shape, query) <= first_; }
   __device__ float& log_sum_exp() const { return op_.log_sum_exp.row(task)[query]; }
 
   __device__ Octet scores(Index key) const {
     const Octet dots = load8<float>(op_.scores, own_row(), key);
     const auto left = static_cast<int>(visible_keys(op_.shape, query) - key);
-    return each<8>([&](int i) { return i < left ? dots[i] * scale : kNoScore; });
+    return each<8>([&](int i) { return i < left && key + i >= first_ ? dots[i] * scale : kNoScore; });
   }
 
   __device__ Octet exponentials(Index key, float offset) const {
@@ -77,6 +88,7 @@ class ScoreRow {
 
  private:
   const Softmax& op_;
+  Index first_;  // key
 };
 
 template <class T>
@@ -168,6 +180,10 @@ void launch(cudaStream_t stream, const StackHeads& op) {
 
 void launch(cudaStream_t stream, const DropoutMask& op) {
   with_type(op.mask.dtype, [&](auto type) { by_packs<8>(dropout_mask<decltype(type)>, stream, op.mask, op); });
+}
+
+void launch(cudaStream_t stream, const EarlyKeyBias& op) {
+  with_type(op.bias.dtype, [&](auto type) { by_packs<8>(early_key_bias<decltype(type)>, stream, op.bias, op); });
 }
 
 void launch(cudaStream_t stream, const Softmax& op) {

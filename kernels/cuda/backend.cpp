@@ -108,6 +108,17 @@ class GpuBackend final : public CudaBackend {
   void execute(const AttentionBackward& op) { attend(op, op.forward.shape, "attention's backward"); }
   static void execute(const WeightsChanged& /*op*/) {}
 
+  void execute(const GroupedMatMul& op) {
+    if (op.out.size() == 0 || op.routing.experts.empty()) return;
+    const char* reason = properties_.major < 8 ? "CUTLASS's needs sm_80"
+                         : !has_cutlass()      ? "this vit_train was built without CUTLASS"
+                                               : why_no_grouped_kernel(op);
+    launcher_.note({"a grouped matmul", reason != nullptr ? "a plain kernel" : "CUTLASS",
+                    reason != nullptr ? reason : "", reason != nullptr});
+    if (reason != nullptr) return launch(queue_.stream(), op);
+    multiply_with_cutlass(queue_.stream(), describe_groups(queue_.stream(), op, launcher_.workspace()));
+  }
+
   void execute(const Convolve& op) {
     if (op.x.size() == 0 || op.w.size() == 0 || op.y.size() == 0) return launch(queue_.stream(), op);
     const std::optional<Refusal> refusal = no_cudnn_ ? no_cudnn_ : convolutions_(op);

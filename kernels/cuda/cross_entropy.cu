@@ -119,6 +119,7 @@ __global__ void add_to_totals(const CrossEntropy op) {
     const Index label = op.targets[row].label;
     if (label == kNoLabel) continue;
     const LogitSummary all = merge_summaries(op.summaries, row, op.logits.rows);
+    if (op.predictions != nullptr) op.predictions[row] = all.best;
     own.targets += 1;
     own.loss += op.targets[row].weight * loss_of(op, all);
     own.correct += static_cast<Index>(all.best) == label ? 1 : 0;

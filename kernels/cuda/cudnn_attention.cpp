@@ -15,7 +15,7 @@ namespace {
 namespace fe = cudnn_frontend;
 
 // The numbers by which a graph knows its tensors.
-enum Operand : std::uint8_t { log_sum_exp = 1, mask, q, k, v, out, d_out, d_q, d_k, d_v };
+enum Operand : std::uint8_t { log_sum_exp = 1, mask, bias, q, k, v, out, d_out, d_q, d_k, d_v };
 
 std::map<Operand, Heads> operands_of(const AttentionHeads& op) {
   std::map<Operand, Heads> all{{q, op.q}, {k, op.k}, {v, op.v}, {out, op.out}};
@@ -50,6 +50,13 @@ Tensor shape_of_mask(const AttentionHeads& op) {
   return {nullptr, op.q.first.dtype, op.log_sum_exp.size(), round_up(op.shape.keys.size(), 8)};
 }
 
+// One serves all heads. It is empty without a window or documents.
+Tensor shape_of_bias(const AttentionHeads& op) {
+  const AttentionShape& shape = op.shape;
+  if (!hides_early_keys(shape)) return {};
+  return {nullptr, op.q.first.dtype, shape.samples.size() * shape.queries.size(), round_up(shape.keys.size(), 8)};
+}
+
 std::shared_ptr<fe::graph::Graph> describe(const AttentionHeads& op, bool deterministic) {
   using fe::graph::Tensor_attributes;
   const AttentionShape& shape = op.shape;
@@ -61,12 +68,14 @@ std::shared_ptr<fe::graph::Graph> describe(const AttentionHeads& op, bool determ
   const auto operands = operands_of(op);
   const auto lay_out = [&](Tensor_attributes& tensor, Operand name) -> Tensor_attributes& {
     tensor.set_uid(name);
-    if (name == log_sum_exp || name == mask) {
+    if (name == log_sum_exp || name == mask || name == bias) {
+      const Index heads = name == bias ? 1 : shape.query_heads();
       const Index queries = shape.queries.size();
-      const Index stride = name == mask ? shape_of_mask(op).stride : 1;
+      const Index keys = name == log_sum_exp ? 1 : shape.keys.size();
+      const Index stride = name == log_sum_exp ? 1 : round_up(keys, 8);
       if (name == log_sum_exp) tensor.set_data_type(fe::DataType_t::FLOAT);
-      return tensor.set_dim({shape.samples.size(), shape.query_heads(), queries, name == mask ? shape.keys.size() : 1})
-          .set_stride({shape.query_heads() * queries * stride, queries * stride, stride, 1});
+      return tensor.set_dim({shape.samples.size(), heads, queries, keys})
+          .set_stride({heads * queries * stride, queries * stride, stride, 1});
     }
     const Heads& heads = operands.at(name);
     return tensor.set_dim({shape.samples.size(), heads.count * heads.group, heads.first.rows, shape.head_dim})
@@ -90,12 +99,14 @@ std::shared_ptr<fe::graph::Graph> describe(const AttentionHeads& op, bool determ
                        .set_causal_mask(is_masked(shape))
                        .set_deterministic_algorithm(deterministic);
     if (op.dropout.active()) options.set_dropout(input(mask), scalar(1 / kept), scalar(kept));
+    if (hides_early_keys(shape)) options.set_bias(input(bias));
     outputs(graph->sdpa_backward(input(q), input(k), input(v), input(out), input(d_out), input(log_sum_exp), options),
             {d_q, d_k, d_v});
   } else {
     auto options =
         fe::graph::SDPA_attributes().set_attn_scale(scale).set_causal_mask(is_masked(shape)).set_generate_stats(true);
     if (op.dropout.active()) options.set_dropout(input(mask), scalar(1 / kept));
+    if (hides_early_keys(shape)) options.set_bias(input(bias));
     outputs(graph->sdpa(input(q), input(k), input(v), options), {out, log_sum_exp});
   }
   return graph;
@@ -116,12 +127,17 @@ class Engine final : public CudnnAttention {
     const Tensor& own = op.log_sum_exp;
     Tensor staged = is_aligned(own) && own.dense() ? Tensor{} : Tensor{nullptr, DType::f32, own.rows, own.cols};
     Tensor kept = shape_of_mask(op);
-    std::byte* workspace = launcher_.workspace().take({&staged, &kept}, plan.bytes);
+    Tensor early = shape_of_bias(op);
+    std::byte* workspace = launcher_.workspace().take({&staged, &kept, &early}, plan.bytes);
     std::unordered_map<std::int64_t, void*> pointers{{log_sum_exp, (staged.given() ? staged : own).data}};
     for (const auto& [name, heads] : operands_of(op)) pointers[name] = heads.first.data;
     if (kept.given()) {
       pointers[mask] = kept.data;
       launch(launcher_.stream(), DropoutMask{op.shape, op.dropout, kept});
+    }
+    if (early.given()) {
+      pointers[bias] = early.data;
+      launch(launcher_.stream(), EarlyKeyBias{op.shape, early});
     }
     if (staged.given() && op.is_backward()) launch(launcher_.stream(), Copy{.from = own, .to = staged});
     if (auto status = plan.graph->execute(handle_.get(), pointers, workspace); status.is_bad())
@@ -138,8 +154,13 @@ class Engine final : public CudnnAttention {
 
   const Plan& plan_for(const AttentionHeads& op) {
     const AttentionShape& shape = op.shape;
-    std::vector<Index> key{shape.samples.size(), shape.heads.size(),       shape.group,
-                           shape.head_dim,       is_masked(shape) ? 1 : 0, static_cast<Index>(op.q.first.dtype)};
+    std::vector<Index> key{shape.samples.size(),
+                           shape.heads.size(),
+                           shape.group,
+                           shape.head_dim,
+                           is_masked(shape) ? 1 : 0,
+                           static_cast<Index>(op.q.first.dtype),
+                           hides_early_keys(shape) ? 1 : 0};
     for (const auto& [name, heads] : operands_of(op))
       key.insert(key.end(), {heads.first.rows, heads.first.stride, heads.head_stride});
     const auto [found, is_new] = plans_.try_emplace({key, op.dropout.probability});

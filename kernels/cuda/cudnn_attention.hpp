@@ -9,7 +9,7 @@
 
 namespace vit::cuda {
 
-// One call of cuDNN's fused attention, forward or backward, with a mask of ours if there is dropout.
+// One call of cuDNN's fused attention, forward or backward, with masks of ours for dropout, windows and documents.
 class CudnnAttention : public Interface {
  public:
   // Builds the plan for a shape the first time, which takes about a second.

@@ -1,5 +1,6 @@
 // Kernels that treat each element, or each pair of elements, on its own.
 #include "kernels/cuda/octets.cuh"
+#include "kernels/routing.hpp"
 
 namespace vit::cuda {
 namespace {
@@ -62,23 +63,52 @@ __device__ inline Distribution sigmoid(float x) {
 }
 
 // A thread takes eight columns of x, which are four pairs of gate and up.
+__device__ inline Quad swiglu_of(const Octet& x) {
+  return each([&x](int i) { return x[2 * i] * sigmoid(x[2 * i]).share * x[2 * i + 1]; });
+}
+
+__device__ inline Octet swiglu_gradient(const Octet& x, const Quad& dy) {
+  return each<8>([&x, &dy](int i) {
+    const float gate = x[i / 2 * 2];
+    const Distribution at = sigmoid(gate);
+    return dy[i / 2] * (i % 2 == 0 ? x[i | 1] * (at.share + gate * at.density) : gate * at.share);
+  });
+}
+
 template <class T>
 __global__ void swiglu(const SwiGlu op) {
   const auto [row, col] = own_pack<8>(op.x);
-  const Octet x = load8<T>(op.x, row, col);
-  store(op.y, row, col / 2, each([&x](int i) { return x[2 * i] * sigmoid(x[2 * i]).share * x[2 * i + 1]; }));
+  store(op.y, row, col / 2, swiglu_of(load8<T>(op.x, row, col)));
 }
 
 template <class T>
 __global__ void swiglu_backward(const SwiGluBackward op) {
   const auto [row, col] = own_pack<8>(op.x);
-  const Octet x = load8<T>(op.x, row, col);
-  const Quad dy = load(op.dy, row, col / 2);
-  store8<T>(op.dx, row, col, each<8>([&x, &dy](int i) {
-              const float gate = x[i / 2 * 2];
-              const Distribution at = sigmoid(gate);
-              return dy[i / 2] * (i % 2 == 0 ? x[i | 1] * (at.share + gate * at.density) : gate * at.share);
-            }));
+  store8<T>(op.dx, row, col, swiglu_gradient(load8<T>(op.x, row, col), load(op.dy, row, col / 2)));
+}
+
+template <class T>
+__global__ void gated_swiglu(const GatedSwiGlu op) {
+  const auto [row, col] = own_pack<8>(op.x);
+  if (row >= sorted_rows(op.routing)) return;
+  store(op.y, row, col / 2, swiglu_of(load8<T>(op.x, row, col)) * route_of(op.routing, op.routing.pairs[row]).gate);
+}
+
+template <class T>
+__global__ void gated_swiglu_backward(const GatedSwiGluBackward op) {
+  const GatedSwiGlu& forward = op.forward;
+  const Index row = own_row();
+  if (row >= sorted_rows(forward.routing)) return;
+  const Index pair = forward.routing.pairs[row];
+  float total = 0;
+  along_row<8>(forward.x.cols, [&](Index col) {
+    const Octet x = load8<T>(forward.x, row, col);
+    const Quad dy = load(op.dy, row, col / 2) * route_of(forward.routing, pair).gate;
+    total += sum(swiglu_of(x) * dy);
+    store8<T>(forward.x, row, col, swiglu_gradient(x, dy));
+  });
+  total = sum_across(total);
+  if (lane() == 0) op.d_log_gates.row(0)[pair] = total;
 }
 
 __global__ void multiply(const Multiply op) {
@@ -181,6 +211,17 @@ void launch(cudaStream_t stream, const SwiGlu& op) {
 void launch(cudaStream_t stream, const SwiGluBackward& op) {
   specialise(are_regular(op.x.dtype, op.x, op.dx), op.x.dtype,
              [&](auto type) { by_packs<8>(swiglu_backward<decltype(type)>, stream, op.x, op); });
+}
+
+void launch(cudaStream_t stream, const GatedSwiGlu& op) {
+  specialise(are_regular(op.x.dtype, op.x), op.x.dtype,
+             [&](auto type) { by_packs<8>(gated_swiglu<decltype(type)>, stream, op.x, op); });
+}
+
+void launch(cudaStream_t stream, const GatedSwiGluBackward& op) {
+  const Tensor& x = op.forward.x;
+  specialise(are_regular(x.dtype, x), x.dtype,
+             [&](auto type) { by_rows(gated_swiglu_backward<decltype(type)>, stream, x.rows, op); });
 }
 
 void launch(cudaStream_t stream, const Rope& op) {

@@ -45,13 +45,24 @@ find_library(CUBLAS_LIBRARY cublasLt HINTS ${folders})
 find_library(CUDNN_LIBRARY libcudnn.so.9 HINTS ${folders})
 find_library(NCCL_LIBRARY libnccl.so.2 HINTS ${folders})
 
-# cuDNN's attention is reached through its header-only frontend, which NVIDIA publishes on PyPI.
-set(fetched ${PROJECT_BINARY_DIR}/cudnn-frontend)
-if(CUDNN_INCLUDE_DIR AND NOT CUDNN_FRONTEND_INCLUDE_DIR AND NOT EXISTS ${fetched}/include AND Python3_FOUND)
-  execute_process(COMMAND ${Python3_EXECUTABLE} -m pip install --quiet --no-deps --only-binary=:all: --python-version=3.11
-                          --retries=1 --target=${fetched} nvidia-cudnn-frontend==1.18.0 TIMEOUT 120 OUTPUT_QUIET ERROR_QUIET)
+# Finds a header-only library, or else takes the one that NVIDIA publishes on PyPI. `folder` is within that package.
+function(find_or_fetch variable header package folder)
+  string(REGEX REPLACE "^nvidia-|==.*" "" name ${package})
+  set(fetched ${PROJECT_BINARY_DIR}/${name})
+  if(NOT ${variable} AND NOT EXISTS ${fetched}/${folder} AND Python3_FOUND)
+    execute_process(COMMAND ${Python3_EXECUTABLE} -m pip install --quiet --no-deps --no-compile --only-binary=:all:
+                            --python-version=3.11 --retries=1 --target=${fetched} ${package} TIMEOUT 120 OUTPUT_QUIET ERROR_QUIET)
+  endif()
+  find_path(${variable} ${header} HINTS ${fetched}/${folder} ${includes})
+endfunction()
+
+if(CUDNN_INCLUDE_DIR)  # whose attention is reached through its frontend
+  find_or_fetch(CUDNN_FRONTEND_INCLUDE_DIR cudnn_frontend.h nvidia-cudnn-frontend==1.18.0 include)
 endif()
-find_path(CUDNN_FRONTEND_INCLUDE_DIR cudnn_frontend.h HINTS ${fetched}/include ${includes})
+find_or_fetch(CUTLASS_INCLUDE_DIR cutlass/gemm/device/gemm_grouped.h nvidia-cutlass==4.2.0.0 cutlass_library/source/include)
+if(NOT CUTLASS_INCLUDE_DIR)
+  message(WARNING "CUTLASS was not found, so mixtures of experts on GPUs will be slower; see docs/gpu.md")
+endif()
 
 add_library(vit_cuda_headers INTERFACE)
 target_include_directories(vit_cuda_headers SYSTEM INTERFACE ${CMAKE_CUDA_TOOLKIT_INCLUDE_DIRECTORIES} ${CUBLAS_INCLUDE_DIR})

@@ -1,5 +1,6 @@
 #include "kernels/cuda/fused_attention.hpp"
 
+#include <utility>
 #include "kernels/causal_mask.hpp"
 
 namespace vit::cuda {
@@ -55,12 +56,14 @@ class Tiles {
     workspace.take({&query_term_, &query_sums_, &key_term_, &key_sums_, &log_sum_exp_});
   }
 
-  // Calls visit(queries, keys, the attention between them) on each tile that is not wholly masked. The tiles of some
-  // queries follow one another, from the first key on.
+  // Calls visit(queries, keys, the attention between them, whether it is the queries' first) on each tile that is not
+  // wholly masked. The tiles of some queries follow one another, and all queries have at least one.
   void for_each(const AttentionHeads& task, const auto& visit) const {
     const Index dim = task.shape.head_dim;
     for (const Range queries : queries_) {
+      bool begun = false;
       for (const Range keys : keys_) {
+        if (keys.end <= first_key_in_window(task.shape, queries.begin) && keys != keys_.back()) continue;
         AttentionHeads tile = task.tile(queries, keys);
         if (tile.shape.causal && tile.shape.keys.begin >= tile.shape.queries.end) break;
         Heads& result = task.is_backward() ? tile.d_q : tile.out;
@@ -69,10 +72,10 @@ class Tiles {
         if (task.is_backward()) {
           tile.d_k = {key_term_.row_range({0, keys.size()}).col_range({0, dim}), 1, dim};
           tile.d_v = {key_term_.row_range({0, keys.size()}).col_range({dim, 2 * dim}), 1, dim};
-        } else if (keys.begin > 0) {
+        } else if (begun) {
           tile.log_sum_exp = log_sum_exp_.reshaped(task.shape.group, queries.size());
         }
-        visit(queries, keys, tile);
+        visit(queries, keys, tile, !std::exchange(begun, true));
       }
     }
   }
@@ -82,12 +85,12 @@ class Tiles {
     Tensor result = (task.is_backward() ? task.d_q : task.out).first;
     result.cols = query_sums_.cols;  // with the other heads of the group
     launch(stream_, Zero{key_sums_});
-    for_each(task, [&](Range queries, Range keys, const AttentionHeads& tile) {
+    for_each(task, [&](Range queries, Range keys, const AttentionHeads& tile, bool is_first) {
       cudnn.run(tile);
       const Tensor term = query_term_.row_range({0, queries.size()});
       const Tensor sums = query_sums_.row_range({0, queries.size()});
-      if (task.is_backward() || keys.begin == 0) {
-        launch(stream_, DropoutAdd{.from = term, .to = sums, .plus = keys.begin > 0 ? sums : Tensor{}});
+      if (task.is_backward() || is_first) {
+        launch(stream_, DropoutAdd{.from = term, .to = sums, .plus = is_first ? Tensor{} : sums});
       } else {
         launch(stream_, MergeAttention{dim, term, tile.log_sum_exp, sums, task.log_sum_exp.col_range(queries)});
       }
@@ -115,9 +118,11 @@ class Tiles {
 }  // namespace
 
 // Of one task. Dropout needs a 16-bit mask for each score, and the deterministic backward stores each one's gradient.
+// A window or documents need a bias, which the heads share.
 Index FusedAttention::bytes_for_scores(const AttentionHeads& op, Index queries, Index keys) const {
   const Index copies = (op.dropout.active() ? 1 : 0) + (deterministic_ && op.is_backward() ? 1 : 0);
-  return 2 * copies * op.shape.group * round_up(queries, kBlock) * round_up(keys, kBlock);
+  return 2 * (copies * op.shape.group + (hides_early_keys(op.shape) ? 1 : 0)) * round_up(queries, kBlock) *
+         round_up(keys, kBlock);
 }
 
 std::optional<Refusal> FusedAttention::run(const AttentionHeads& op) {
@@ -140,9 +145,10 @@ std::optional<Refusal> FusedAttention::run(const AttentionHeads& op) {
 std::optional<Refusal> FusedAttention::run_in_tiles(const AttentionHeads& op, Index side) {
   const Tiles tiles(launcher_.stream(), sums_, op, side);
   std::optional<Refusal> refusal;
-  tiles.for_each(op.slice({0, 1}), [&](Range /*queries*/, Range /*keys*/, const AttentionHeads& tile) {
-    if (!refusal) refusal = cudnn_->prepare(tile);
-  });
+  tiles.for_each(op.slice({0, 1}),
+                 [&](Range /*queries*/, Range /*keys*/, const AttentionHeads& tile, bool /*is_first*/) {
+                   if (!refusal) refusal = cudnn_->prepare(tile);
+                 });
   for (Index task = 0; task < op.tasks() && !refusal; ++task) tiles.run(op.slice({task, task + 1}), *cudnn_);
   return refusal;
 }

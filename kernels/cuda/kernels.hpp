@@ -3,6 +3,7 @@
 
 #include <cuda_runtime_api.h>
 
+#include "kernels/cuda/cutlass/grouped.hpp"
 #include "kernels/cuda/heads.hpp"
 #include "kernels/cuda/workspace.hpp"
 #include "kernels/ops.hpp"
@@ -40,6 +41,14 @@ void launch(cudaStream_t stream, const RowMoments& op);
 void launch(cudaStream_t stream, const LayerNorm& op);
 void launch(cudaStream_t stream, const LayerNormSums& op);
 void launch(cudaStream_t stream, const MergeAttention& op);
+void launch(cudaStream_t stream, const ChooseExperts& op);
+void launch(cudaStream_t stream, const CountRoutes& op);
+void launch(cudaStream_t stream, const ChooseExpertsBackward& op);
+void launch(cudaStream_t stream, const SortPairs& op, Workspace& workspace);
+void launch(cudaStream_t stream, const Dispatch& op);
+void launch(cudaStream_t stream, const Combine& op);
+void launch(cudaStream_t stream, const GatedSwiGlu& op);
+void launch(cudaStream_t stream, const GatedSwiGluBackward& op);
 void launch(cudaStream_t stream, const SummariseLogits& op);
 void launch(cudaStream_t stream, const CrossEntropy& op);
 void launch(cudaStream_t stream, const AdamW& op);
@@ -62,9 +71,13 @@ void launch(cudaStream_t stream, const LayerNormBackward& op, const Tensor& term
 
 // Each operand is `count` matrices, one above the other. It leaves out `b_sums` and the epilogue.
 void launch(cudaStream_t stream, const MatMul& op, Index count);
+void launch(cudaStream_t stream, const GroupedMatMul& op);
 void launch(cudaStream_t stream, const Convolve& op);
 
 // ---- Around the libraries' calls
+
+// Describes each expert's matmul for CUTLASS, without a word to the host.
+GroupedProblems describe_groups(cudaStream_t stream, const GroupedMatMul& op, Workspace& workspace);
 
 // Turns a convolution's weight from [a x taps, b] into [b x taps, a], which is between our order and cuDNN's.
 struct SwapChannels {
@@ -112,7 +125,16 @@ struct DropoutMask {
   Tensor mask;  // 16-bit [samples x query heads x queries, the keys rounded up to a multiple of 8]
 };
 
+// For cuDNN: what it adds to the scores, so that a query gives no weight to the keys before its first.
+struct EarlyKeyBias {
+  static constexpr float kHidden = -30000;  // finite, in f16 too, so that a query without keys gives no NaN
+
+  AttentionShape shape;
+  Tensor bias;  // 16-bit [samples x queries, the keys rounded up to a multiple of 8]
+};
+
 void launch(cudaStream_t stream, const DropoutMask& op);
+void launch(cudaStream_t stream, const EarlyKeyBias& op);
 void launch(cudaStream_t stream, const SwapChannels& op);
 void launch(cudaStream_t stream, const StackHeads& op);
 void launch(cudaStream_t stream, const Softmax& op);

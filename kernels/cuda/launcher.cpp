@@ -21,6 +21,11 @@ void Launcher::pass(const LookupBackward& op) {
   launch(stream_, op, workspace_);
 }
 
+void Launcher::pass(const SortPairs& op) {
+  pass_bytes_ += work_of(op).bytes;
+  launch(stream_, op, workspace_);
+}
+
 void Launcher::pass(const LayerNormBackward& op) {
   if (op.dy.size() == 0) return;
   Tensor terms = shape_of_terms(op);

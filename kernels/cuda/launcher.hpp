@@ -32,6 +32,7 @@ class Launcher {
   void pass(const ColumnSum& op, const Tensor& more_sums = {});
   void pass(const SumSquares& op);
   void pass(const LookupBackward& op);
+  void pass(const SortPairs& op);
   void pass(const LayerNormBackward& op);
   double pass_bytes() const { return pass_bytes_; }
 

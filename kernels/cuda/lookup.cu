@@ -1,9 +1,7 @@
 // The embedding lookup and its gradient. The gradient sorts the rows by token first. One thread then adds all the terms
 // of an element, in the order of the rows, so it needs no atomics and its bits repeat.
-#include <bit>
-#include <cub/device/device_radix_sort.cuh>
-
 #include "kernels/cuda/octets.cuh"
+#include "kernels/cuda/sorting.cuh"
 
 namespace vit::cuda {
 namespace {
@@ -16,30 +14,22 @@ __global__ void lookup(const Lookup op) {
   store8<To>(op.y, row, feature, entry == kNoEntry ? Octet{} : load8<From>(op.table, entry, feature));
 }
 
-// A key has a row of dy in its low half. Its high half is the table's row, or the one past the last if there is none.
-using Key = std::uint64_t;
-constexpr unsigned kHalf = 32;
-
-struct KeyedBackward {
-  LookupBackward op;
-  Key* keys;
-};
-
-__global__ void make_keys(const KeyedBackward all) {
-  const Index row = Index{blockIdx.x} * kBlock + threadIdx.x;
+// A row of dy has the table's row for its group, or the one past the last if there is none.
+__global__ void key_rows(const Keyed<LookupBackward> all) {
+  const Index row = own_thread();
   if (row >= all.op.dy.rows) return;
   const Index entry = entry_of(all.op, row);
-  all.keys[row] = static_cast<Key>(entry == kNoEntry ? all.op.d_table.rows : entry) << kHalf | static_cast<Key>(row);
+  all.keys[row] = key_of(entry == kNoEntry ? all.op.d_table.rows : entry, row);
 }
 
 // The threads at the first key of each token add up all of its rows. They search for its last key first, so that a
 // frequent token's loads need not wait for one another.
 template <class T>
-__global__ void lookup_backward(const KeyedBackward all) {
+__global__ void lookup_backward(const Keyed<LookupBackward> all) {
   const LookupBackward& op = all.op;
   const auto [first, feature] = own_pack<8>(op.dy);
   if (first >= op.dy.rows) return;
-  const auto entry_at = [&all](Index place) { return static_cast<Index>(all.keys[place] >> kHalf); };
+  const auto entry_at = [&all](Index place) { return group_in(all.keys[place]); };
   const Index entry = entry_at(first);
   if (entry == op.d_table.rows || (first > 0 && entry_at(first - 1) == entry)) return;
   const auto is_own = [&](Index place) { return place < op.dy.rows && entry_at(place) == entry; };
@@ -50,8 +40,7 @@ __global__ void lookup_backward(const KeyedBackward all) {
 
   Octet sums = load8<Wide<T>>(op.d_table, entry, feature);
 #pragma unroll 4
-  for (Index place = first; place <= last; ++place)
-    sums = sums + load8<T>(op.dy, static_cast<std::uint32_t>(all.keys[place]), feature);
+  for (Index place = first; place <= last; ++place) sums = sums + load8<T>(op.dy, number_in(all.keys[place]), feature);
   store8<Wide<T>>(op.d_table, entry, feature, sums);
 }
 
@@ -62,24 +51,11 @@ void launch(cudaStream_t stream, const Lookup& op) {
              [&](auto from, auto to) { by_packs<8>(lookup<decltype(from), decltype(to)>, stream, op.y, op); });
 }
 
-// A radix sort is stable, so it needs only the bits of the tokens.
 void launch(cudaStream_t stream, const LookupBackward& op, Workspace& workspace) {
   if (op.dy.size() == 0 || op.d_table.rows == 0) return;
-  const auto rows = static_cast<int>(op.dy.rows);
-  const auto end_bit = static_cast<int>(kHalf + std::bit_width(static_cast<Key>(op.d_table.rows)));
-  std::size_t spare_bytes = 0;
-  const auto sort = [&](void* spare, const Key* from, Key* to) {
-    check(cub::DeviceRadixSort::SortKeys(spare, spare_bytes, from, to, rows, int{kHalf}, end_bit, stream),
-          "sort tokens");
-  };
-  sort(nullptr, nullptr, nullptr);  // which only sets the bytes
-  const Index room = round_up(rows, kAlignment);
-  auto* keys = reinterpret_cast<Key*>(workspace.take(static_cast<Index>(2 * room * sizeof(Key) + spare_bytes)));
-  start(make_keys, stream, ceil_div(rows, kBlock), kBlock, {op, keys});
-  sort(keys + 2 * room, keys, keys + room);
-  specialise(are_regular(op.dy.dtype, op.dy) && are_regular(DType::f32, op.d_table), op.dy.dtype, [&](auto type) {
-    by_packs<8>(lookup_backward<decltype(type)>, stream, op.dy, {op, keys + room});
-  });
+  const Keyed<LookupBackward> sorted = sort_keys(key_rows, stream, op, op.dy.rows, op.d_table.rows, workspace);
+  specialise(are_regular(op.dy.dtype, op.dy) && are_regular(DType::f32, op.d_table), op.dy.dtype,
+             [&](auto type) { by_packs<8>(lookup_backward<decltype(type)>, stream, op.dy, sorted); });
 }
 
 }  // namespace vit::cuda

@@ -1,6 +1,7 @@
 // A plain matmul in f32, for any shape, type and alignment. A block of 8 x 8 threads computes a tile of 32 x 32, of
 // which each thread holds a patch of 4 x 4.
 #include "kernels/cuda/simt.cuh"
+#include "kernels/routing.hpp"
 
 namespace vit::cuda {
 namespace {
@@ -80,7 +81,37 @@ __global__ void __launch_bounds__(kTileThreads) matmul(const Batch op) {
   for (int i = 0; i < 4; ++i) store(out, top + patch_row() + i, left + patch_col(), sums[i] + bias + before[i]);
 }
 
+struct Groups {
+  GroupedMatMul op;
+  unsigned across;  // tiles of `out`
+};
+
+// Blocks count down through each expert's tiles in turn. Those past the last have nothing to do.
+__global__ void __launch_bounds__(kTileThreads) grouped_matmul(const Groups all) {
+  const GroupedMatMul& op = all.op;
+  const Index left = Index{blockIdx.x % all.across} * kTile;
+  Index top = Index{blockIdx.x / all.across} * kTile;
+  for (Index group = 0; group < op.routing.experts.size(); ++group) {
+    const ExpertMatMul own = matmul_of(op, group);
+    if (top >= own.out.rows) {
+      top -= round_up(own.out.rows, kTile);
+      continue;
+    }
+    const Patch sums = multiply(own.a, op.transpose_a, own.b, op.transpose_b, top, left);
+    const Patch before = op.transpose_a ? load_patch(own.out, top, left) : Patch{};
+#pragma unroll
+    for (int i = 0; i < 4; ++i) store(own.out, top + patch_row() + i, left + patch_col(), sums[i] + before[i]);
+    return;
+  }
+}
+
 }  // namespace
+
+void launch(cudaStream_t stream, const GroupedMatMul& op) {
+  const Index across = ceil_div(op.out.cols, kTile);
+  const Index down = op.out.rows / kTile + op.routing.experts.size();
+  start(grouped_matmul, stream, down * across, kTileThreads, {op, static_cast<unsigned>(across)});
+}
 
 void launch(cudaStream_t stream, const MatMul& op, Index count) {
   const auto first = [&](const Tensor& stack) { return stack.row_range({0, stack.rows / count}); };

@@ -50,6 +50,7 @@ __global__ void adamw(const AdamW op) {
 
 __global__ void sgd(const Sgd op) {
   apply(op.update, [&](Index col, const Quad& weight, const Quad& grad) {
+    if (op.replaces) return grad * op.update.state->token_weight;
     const Quad direction = grad + weight * op.update.weight_decay + load(op.velocity, 0, col) * op.momentum;
     store(op.velocity, 0, col, direction);
     return weight + direction * -lr_of(op.update);

@@ -59,6 +59,13 @@ inline const char* why_no_gelu_epilogue(GeluForm form, DType dtype) {
   return dtype == DType::f32 ? "the epilogue is only for 16-bit results" : nullptr;
 }
 
+// Null if CUTLASS is asked to take this grouped matmul.
+inline const char* why_no_grouped_kernel(const GroupedMatMul& op) {
+  if (op.a.dtype == DType::f32) return "tensor cores take it only in 16 bits";
+  const bool aligned = has_aligned_rows(op.a) && has_aligned_rows(op.b) && has_aligned_rows(op.out) && op.a.cols > 0;
+  return aligned ? nullptr : "the model's or an expert's width is not a multiple of 8";
+}
+
 // Null if cuDNN's fused kernels are asked to take this attention.
 inline const char* why_no_fused_attention(const AttentionShape& shape, DType dtype) {
   if (dtype == DType::f32) return "cuDNN has none in fp32";

@@ -35,6 +35,7 @@ void start(void (*kernel)(Arguments), cudaStream_t stream, Index blocks, int thr
 
 __device__ inline int lane() { return static_cast<int>(threadIdx.x % kWarp); }
 __device__ inline int warp() { return static_cast<int>(threadIdx.x / kWarp); }
+__device__ inline Index own_thread() { return Index{blockIdx.x} * kBlock + threadIdx.x; }
 __device__ inline Index own_row() { return Index{blockIdx.x} * kWarps + warp(); }
 
 // A warp for each row.

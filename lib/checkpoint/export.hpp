@@ -15,8 +15,15 @@ using HubFiles = std::map<std::string, std::string>;  // each file's name and te
 // All ranks call this. Rank 0 writes the shards as they arrive, one at a time, so no other needs to reach the folder.
 // The folder is replaced in one move, and keeps the files that are not a model's. `files` has config.json, which gets
 // the step added to it.
-void export_model(const std::string& folder, const HubFiles& files, Index step, const OutputConfig& output,
+void export_model(const std::string& folder, HubFiles files, Index step, const OutputConfig& output,
                   const StageParameters& stages, const Context& context, const ReadShard& read, const World& world);
+
+// The names under which a folder has one of a parameter's tensors. It may have it twice, or not at all.
+using StoredNames = std::function<std::vector<std::string>(const ParameterSpec&, const std::string& tensor)>;
+
+// Likewise for PEFT's folder, with the parameters' present values.
+void export_adapter(const std::string& folder, const HubFiles& files, const StoredNames& names,
+                    const StageParameters& stages, const Context& context, const World& world);
 
 // Completes a replacement that was cut short, on a file system that cannot swap two folders.
 void finish_export(const std::string& folder);

@@ -5,22 +5,30 @@
 namespace vit {
 
 HubMapping::HubMapping(const ParameterSpec& spec)
-    : layout_(spec.hub), is_vector_(spec.kind == ParameterSpec::Kind::vector), rows_(spec.rows.size()) {
+    : layout_(spec.hub),
+      is_vector_(spec.kind == ParameterSpec::Kind::vector),
+      rows_(spec.rows.size() / std::max<Index>(spec.hub.experts, 1)) {
   if (layout_.parts.empty()) layout_.parts.push_back({spec.name, spec.cols.size()});
   for (const HubLayout::Part& part : layout_.parts) cycle_ += part.width;
   std::map<std::string, Index> outputs;
   for (const HubLayout::Part& part : layout_.parts) outputs[part.tensor] += spec.cols.size() / cycle_ * part.width;
   for (const HubLayout::Part& part : layout_.parts) outputs_.push_back(outputs[part.tensor]);
+  for (Index expert = 0; expert < std::max<Index>(layout_.experts, 1); ++expert) {
+    for (const HubLayout::Part& part : layout_.parts) {
+      std::string& name = names_.emplace_back(part.tensor);
+      if (layout_.experts > 0) name.replace(name.find('*'), 1, std::to_string(expert));
+    }
+  }
 }
 
 std::map<std::string, Shape> HubMapping::tensors() const {
   std::map<std::string, Shape> tensors;
-  for (std::size_t part = 0; part < outputs_.size(); ++part) {
-    const Index outputs = outputs_[part];
+  for (std::size_t i = 0; i < names_.size(); ++i) {
+    const Index outputs = outputs_[i % outputs_.size()];
     const Shape plain = is_vector_           ? Shape{outputs}
                         : layout_.transposed ? Shape{outputs, rows_}
                                              : Shape{rows_, outputs};
-    tensors[layout_.parts[part].tensor] = layout_.shape.empty() ? plain : layout_.shape;
+    tensors[names_[i]] = layout_.shape.empty() ? plain : layout_.shape;
   }
   return tensors;
 }
@@ -49,14 +57,18 @@ std::vector<HubMapping::Run> HubMapping::runs(Range rows, Range cols) const {
   if (layout_.transposed) {
     const Index inputs = layout_.shape.size() == 2 ? layout_.shape[1] : rows_;
     for_each_stretch([&](std::size_t part, Range outputs) {
-      for (Index output = outputs.begin; output < outputs.end; ++output)
-        add(layout_.parts[part].tensor, output * inputs + layout_.first_input + rows.begin, rows.size());
+      for (Index output = outputs.begin; output < outputs.end; ++output) {
+        for (Index row = rows.begin, count = 0; row < rows.end; row += count) {
+          count = std::min(rows_ - row % rows_, rows.end - row);
+          add(tensor_of(row, part), output * inputs + layout_.first_input + row % rows_, count);
+        }
+      }
     });
     return runs;
   }
   for (Index row = rows.begin; row < rows.end; ++row) {
     for_each_stretch([&](std::size_t part, Range outputs) {
-      add(layout_.parts[part].tensor, row * outputs_[part] + outputs.begin, outputs.size());
+      add(tensor_of(row, part), row % rows_ * outputs_[part] + outputs.begin, outputs.size());
     });
   }
   return runs;

@@ -27,11 +27,16 @@ class HubMapping {
   std::vector<float> from_file_order(const std::vector<float>& shard, Range rows, Range cols) const;
 
  private:
+  const std::string& tensor_of(Index row, std::size_t part) const {
+    return names_[row / rows_ * outputs_.size() + part];
+  }
+
   HubLayout layout_;
   bool is_vector_;
-  Index rows_;
-  Index cycle_ = 0;             // the columns of all parts together
-  std::vector<Index> outputs_;  // for each part, the parameter's columns that its tensor holds
+  Index rows_;                      // of one expert, if there are several
+  Index cycle_ = 0;                 // the columns of all parts together
+  std::vector<std::string> names_;  // of the tensors, by expert and then by part
+  std::vector<Index> outputs_;      // for each part, the parameter's columns that its tensor holds
 };
 
 // Every tensor of the whole model's file.

@@ -186,8 +186,12 @@ SafetensorsFolder::SafetensorsFolder(const std::string& folder) : path_(std::fil
                      ": there is no such file, and pytorch_model.bin cannot be read; load the folder with "
                      "transformers, and write it again with save_pretrained");
   }
-  for (const std::string& name : files_.try_emplace(kWeightsFile, path_).first->second.names())
-    homes_[name] = kWeightsFile;
+  *this = SafetensorsFolder(folder, kWeightsFile);
+}
+
+SafetensorsFolder::SafetensorsFolder(const std::string& folder, const char* file)
+    : path_(std::filesystem::path(folder) / file) {
+  for (const std::string& name : files_.try_emplace(file, path_).first->second.names()) homes_[name] = file;
 }
 
 void SafetensorsFolder::read_index(const std::string& folder) {

@@ -48,6 +48,7 @@ class SafetensorsReader {
 class SafetensorsFolder {
  public:
   explicit SafetensorsFolder(const std::string& folder);
+  SafetensorsFolder(const std::string& folder, const char* file);  // with only that one
 
   const std::string& path() const { return path_; }  // of the one file, or of the index
   std::vector<std::string> paths() const;            // of the files with the tensors

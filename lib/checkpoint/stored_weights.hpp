@@ -4,6 +4,7 @@
 #include <memory>
 
 #include "lib/checkpoint/hub_layout.hpp"
+#include "lib/config/lora_config.hpp"
 #include "lib/parallel/parameters.hpp"
 
 namespace vit {
@@ -18,6 +19,8 @@ class StoredWeights : public Interface {
   // The number of elements of a parameter that is stored under its own name, or nothing if it is not there.
   virtual std::optional<Index> size(const std::string& name) const = 0;
 
+  virtual bool holds(const ParameterSpec& spec) const { return size(spec.name).has_value(); }
+
   // Throws InputError unless these parameters are stored, and no tensor but theirs and those that `is_unused` accepts.
   virtual void expect(const StageParameters& stages, const NameFilter& is_unused) const = 0;
 
@@ -31,9 +34,16 @@ class StoredWeights : public Interface {
 struct TensorNames {
   std::string backbone;  // a prefix such as "vit.", which a model that was saved without a head lacks
   std::vector<std::pair<std::string, std::string>> respelled;  // parts of names, and their other spellings, in turn
+
+  std::string respell(std::string name) const;
 };
 
-// A checkpoint gives the EMA of the weights, if it has one.
-std::unique_ptr<StoredWeights> open_weights(const std::string& folder, const TensorNames& names);
+// A checkpoint gives the EMA of the weights, if it has one. With an adapter they are its base's, with what it has
+// trained.
+std::unique_ptr<StoredWeights> open_weights(const std::string& folder, const TensorNames& names,
+                                            const std::optional<StoredAdapter>& adapter = {});
+
+// Those of an adapter alone.
+std::unique_ptr<StoredWeights> open_adapter(const std::string& folder, const TensorNames& names);
 
 }  // namespace vit

@@ -57,6 +57,7 @@ void warn_of_unused(Config& config) {
   check(config.parallel.sharding_size > 1, "parallel.sharding_stage", "parallel.sharding_size");
   check(config.parallel.tp_size > 1, "parallel.sequence_parallel", "parallel.tp_size");
   check(config.parallel.sep_size > 1, "parallel.sep_mode", "parallel.sep_size");
+  check(config.train.sample_prompts > 0, "train.sample_tokens", "train.sample_prompts");
   check(config.checkpoint.keep > 0, "checkpoint.every_steps", "checkpoint.keep");
   check(config.checkpoint.keep > 0, "checkpoint.every_epochs", "checkpoint.keep");
   check(config.checkpoint.keep > 0, "checkpoint.every_minutes", "checkpoint.keep");
@@ -109,6 +110,12 @@ void check_fine_tuning(const Config& config) {
   refuse_if(has_head_lr && tied, config, "optimizer.head_lr", "has no head of its own", "model.tie_word_embeddings");
   refuse_if(has_head_lr && config.optimizer.lr == 0, config, "optimizer.head_lr", "has no schedule to follow",
             "optimizer.lr");
+  refuse_if(config.lora.r && config.model.freeze_layers, config, "model.freeze_layers",
+            "must be null, since LoRA freezes the whole model,", "lora.r");
+  for (const char* key :
+       {"lora.alpha", "lora.dropout", "lora.use_rslora", "lora.target_modules", "lora.modules_to_save"})
+    refuse_if(!config.lora.r && config.show(key) != Config{}.show(key), config, key,
+              "asks for LoRA, but the whole model would train", "lora.r");
 }
 
 }  // namespace

@@ -10,6 +10,7 @@
 #include <vector>
 
 #include "kernels/tensor.hpp"
+#include "lib/config/lora_config.hpp"
 #include "lib/config/parallel_config.hpp"
 #include "lib/config/settings.hpp"
 #include "lib/config/training_config.hpp"
@@ -22,6 +23,7 @@ enum class Augment : std::uint8_t { random_resized_crop, crop, flip, rand_augmen
 enum class Resample : std::uint8_t { bilinear, bicubic };
 enum class CropMode : std::uint8_t { squash, center };
 enum class DataSplit : std::uint8_t { train, val, test };
+enum class LongConversations : std::uint8_t { refuse, skip, cut };
 enum class StemInit : std::uint8_t { random, identity };
 enum class Activation : std::uint8_t { gelu, gelu_tanh, silu };
 
@@ -58,6 +60,18 @@ struct ModelConfig {  // NOLINT(clang-analyzer-optin.performance.Padding): it fo
   double rope_low_freq_factor = 1;
   double rope_high_freq_factor = 4;
   Index rope_original_max_position_embeddings = 8192;
+  double rope_beta_fast = 32;
+  double rope_beta_slow = 1;
+  std::optional<double> rope_attention_factor;
+  bool rope_truncate = true;
+  std::optional<Index> sliding_window;
+  std::vector<Index> full_attention_layers;
+  Index num_experts = 8;
+  Index num_experts_per_tok = 2;
+  std::optional<Index> moe_intermediate_size;
+  bool norm_topk_prob = false;
+  std::vector<Index> mlp_only_layers;
+  double router_aux_loss_coef = 0.001;
   bool attention_bias = false;
   bool mlp_bias = false;
   std::optional<Index> pad_token_id;
@@ -96,6 +110,8 @@ struct DataConfig {  // NOLINT(clang-analyzer-optin.performance.Padding): it fol
   std::optional<std::vector<std::string>> label_tables;
   std::optional<std::string> tokenizer;
   std::optional<Index> token_bits;
+  std::optional<bool> isolate_documents;
+  LongConversations long_conversations = LongConversations::refuse;
 };
 
 // These change how a GPU gets its results, and not what they are.
@@ -117,6 +133,7 @@ struct Config {
   Device device = Device::automatic;
   Precision precision = Precision::fp32;
   ModelConfig model;
+  LoraConfig lora;
   ParallelConfig parallel;
   DataConfig data;
   TrainConfig train;

@@ -85,6 +85,21 @@ struct Verbatim {
   static std::string show(const std::string& value) { return Path::show(value); }
 };
 
+struct ModuleList {
+  static ModuleNames parse(const Setting& setting) {
+    if (setting.form == Setting::Form::scalar) return {setting.items, true};
+    if (setting.items.empty()) refuse(setting, "a list with at least one name, or a regular expression");
+    return {List<Verbatim>{}.parse(setting)};
+  }
+  static std::string show(const ModuleNames& value) {
+    return value.is_regex ? Verbatim::show(value.names.at(0)) : List<Verbatim>{}.show(value.names);
+  }
+};
+
+std::string schema(const ModuleList& /*type*/) {
+  return fmt::format(R"({{"anyOf": [{}, {}]}})", values::schema(List<Verbatim>{}), values::schema(Verbatim{}));
+}
+
 struct TokenBits {
   static Index parse(const Setting& setting) {
     return Choice<Index>{{{"8", 8}, {"16", 16}, {"32", 32}, {"64", 64}}}.parse(setting);
@@ -142,16 +157,36 @@ std::vector<Key>& all_keys() {
       KEY(model.num_key_value_heads, Optional<Whole>{kSize}),
       KEY(model.head_dim, Optional<Whole>{{1, 4096}}),
       KEY(model.rope_theta, kPositive),
-      KEY(model.rope_type, Choice<std::string>{{{"llama3", "llama3"}, {"linear", "linear"}}}),
+      KEY(model.rope_type, Choice<std::string>{{{"llama3", "llama3"}, {"linear", "linear"}, {"yarn", "yarn"}}}),
       KEY(model.rope_factor, kPositive),
       KEY(model.rope_low_freq_factor, kPositive),
       KEY(model.rope_high_freq_factor, kPositive),
       KEY(model.rope_original_max_position_embeddings, kCount),
+      KEY(model.rope_beta_fast, kPositive),
+      KEY(model.rope_beta_slow, kPositive),
+      KEY(model.rope_attention_factor, Optional<Real>{kPositive}),
+      KEY(model.rope_truncate, Flag{}),
+      KEY(model.sliding_window, Optional<Whole>{kCount}),
+      KEY(model.full_attention_layers, List<Whole>{{0, 4095}}),
+      KEY(model.num_experts, Whole{1, 4096}),
+      KEY(model.num_experts_per_tok, Whole{1, 64}),
+      KEY(model.moe_intermediate_size, Optional<Whole>{kSize}),
+      KEY(model.norm_topk_prob, Flag{}),
+      KEY(model.mlp_only_layers, List<Whole>{{0, 4095}}),
+      KEY(model.router_aux_loss_coef, kNotNegative),
       KEY(model.attention_bias, Flag{}),
       KEY(model.mlp_bias, Flag{}),
       KEY(model.pad_token_id, Optional<Whole>{{0}}),
       KEY(model.init_from, Optional<Path>{}),
       KEY(model.freeze_layers, Optional<LayerCount>{}),
+
+      KEY(lora.r, Optional<Whole>{{1, 4096}}),
+      KEY(lora.alpha, Optional<Real>{kPositive}),
+      KEY(lora.dropout, kFraction),
+      KEY(lora.use_rslora, Flag{}),
+      KEY(lora.target_modules, Optional<ModuleList>{}),
+      KEY(lora.modules_to_save, List<Verbatim>{}),
+      KEY(lora.init_from, Optional<Path>{}),
 
       KEY(parallel.tp_mode, mode_choice()),
       KEY(parallel.tp_size, kSize),
@@ -169,6 +204,7 @@ std::vector<Key>& all_keys() {
       KEY(parallel.sharding_stage, Whole{1, 3}),
       KEY(parallel.sep_size, kSize),
       KEY(parallel.sep_mode, Choice<SepMode>{{{"all_to_all", SepMode::all_to_all}, {"ring_attn", SepMode::ring_attn}}}),
+      KEY(parallel.ep_size, kSize),
       KEY(parallel.dp_size, Optional<Whole>{kSize}),
       KEY(parallel.topo_order, TopoOrder{}),
       KEY(parallel.conv_strategy, conv_strategy_choice()),
@@ -219,6 +255,10 @@ std::vector<Key>& all_keys() {
       KEY(data.label_tables, Optional<List<Verbatim>>{}),
       KEY(data.tokenizer, Optional<Path>{}),
       KEY(data.token_bits, Optional<TokenBits>{}),
+      KEY(data.isolate_documents, Optional<Flag>{}),
+      KEY(data.long_conversations, Choice<LongConversations>{{{"refuse", LongConversations::refuse},
+                                                              {"skip", LongConversations::skip},
+                                                              {"cut", LongConversations::cut}}}),
 
       KEY(train.batch_size, kSize),
       KEY(train.epochs, kSize),
@@ -233,6 +273,8 @@ std::vector<Key>& all_keys() {
       KEY(train.grad_clip, Optional<Real>{kPositive}),
       KEY(train.label_smoothing, Real{0, 1}),
       KEY(train.weight_average, Optional<Real>{kFraction}),
+      KEY(train.sample_prompts, Whole{0, 64}),
+      KEY(train.sample_tokens, Whole{1, 4096}),
 
       KEY(optimizer.name,
           Choice<OptimizerKind>{

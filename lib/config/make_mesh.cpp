@@ -4,6 +4,7 @@
 #include <fmt/ranges.h>
 
 #include <cmath>
+#include <numeric>
 
 #include "lib/base/error.hpp"
 
@@ -76,13 +77,19 @@ int data_parallel_size(const Config& config, std::optional<int> ranks) {
   if (product > kMostRanks)
     throw InputError(fmt::format("a job has at most {:.0f} ranks, but {}", kMostRanks, sizes_text));
   const auto needed = static_cast<int>(product);
-  const int given = ranks.value_or(needed);
+  const Index ep_of_dp = parallel.ep_size / std::gcd(parallel.ep_size, parallel.sharding_size);
+  const int given = ranks.value_or(
+      parallel.dp_size ? needed : static_cast<int>(std::min(kMostRanks, product * static_cast<double>(ep_of_dp))));
   if (parallel.dp_size ? given != needed : given % needed != 0) {
     throw InputError(fmt::format("the job has {} {}, but {}. Use {}{}, as in mpirun -np {}", given,
                                  given == 1 ? "rank" : "ranks", sizes_text, parallel.dp_size ? "" : "a multiple of ",
                                  needed, needed));
   }
-  return static_cast<int>(parallel.dp_size.value_or(given / needed));
+  const Index size = parallel.dp_size.value_or(given / needed);
+  if (size % ep_of_dp == 0) return static_cast<int>(size);
+  throw InputError(fmt::format("{}, which must divide the replicas, and {} ranks make {} of those: dp {} x sharding {}",
+                               config.quote("parallel.ep_size"), given, size * parallel.sharding_size, size,
+                               parallel.sharding_size));
 }
 
 Axes axis_order(const Config& config, const Mesh::Sizes& sizes) {
@@ -135,7 +142,7 @@ Mesh make_mesh(const Config& config, std::optional<int> ranks) {
                           grid[0],
                           grid[1],
                           grid[2]};
-  return {*mode, sizes, axis_order(config, sizes)};
+  return {*mode, sizes, axis_order(config, sizes), static_cast<int>(parallel.ep_size)};
 }
 
 std::optional<std::string> grid_advice(const Config& config, const Mesh& mesh) {

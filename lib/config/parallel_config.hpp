@@ -34,6 +34,7 @@ struct ParallelConfig {  // NOLINT(clang-analyzer-optin.performance.Padding): it
   Index sharding_stage = 1;
   Index sep_size = 1;
   SepMode sep_mode = SepMode::all_to_all;
+  Index ep_size = 1;
   std::optional<Index> dp_size;
   std::vector<std::string> topo_order{"pp", "dp", "sharding", "sep", "tp"};
   std::string conv_strategy = "auto";

@@ -13,6 +13,11 @@ inline constexpr const char* kConfusionFile = "confusion.json";
 inline constexpr const char* kTraceFile = "trace.json";
 inline constexpr const char* kModelFolder = "model";
 inline constexpr const char* kBestFolder = "best";
+inline constexpr const char* kAdapterFolder = "adapter";
+
+// In an adapter's folder.
+inline constexpr const char* kAdapterFile = "adapter_config.json";
+inline constexpr const char* kAdapterWeightsFile = "adapter_model.safetensors";
 
 // In a model's folder.
 inline constexpr const char* kModelFile = "config.json";

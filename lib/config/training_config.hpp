@@ -30,6 +30,8 @@ struct TrainConfig {
   std::optional<double> grad_clip;
   double label_smoothing = 0;
   std::optional<double> weight_average;
+  Index sample_prompts = 0;
+  Index sample_tokens = 64;
 
   // The run's length, which `max_steps` may cut short.
   Index planned_steps(Index steps_per_epoch) const { return steps.value_or(epochs * steps_per_epoch); }

@@ -16,6 +16,7 @@ using FileTexts = std::map<std::string, std::string>;  // by name
 struct StoredModel {
   std::string folder;                // a Hugging Face folder or a checkpoint; empty for a new model
   std::vector<std::string> classes;  // the names of its labels, if they have any
+  std::optional<StoredAdapter> adapter;
 };
 
 struct DataRequest {

@@ -22,11 +22,13 @@ using Needs = std::function<BatchNeeds(Index batch_size)>;
 
 // A rank's part of a batch. Its rows are the needed samples, or each one's needed tokens if those have the targets.
 struct Batch {
-  Index size = 0;                     // samples over all ranks
-  std::optional<Index> target_count;  // over all ranks, unless every row has a target
-  std::vector<Target> targets;        // one for each row
-  std::vector<std::int32_t> records;  // for each row, what the task gives the model's first layer, such as its token
-  std::vector<std::uint8_t> inputs;   // the needed input bytes, back to back
+  Index size = 0;                       // samples over all ranks
+  std::optional<Index> target_count;    // over all ranks, unless every row has a target
+  std::optional<Index> token_count;     // likewise, unless none is padding
+  std::vector<Target> targets;          // one for each row
+  std::vector<std::int32_t> records;    // for each row, what the task gives the model's first layer, such as its token
+  std::vector<std::int32_t> positions;  // if documents are isolated: of all tokens of the needed samples, within theirs
+  std::vector<std::uint8_t> inputs;     // the needed input bytes, back to back
   Tensor resident;  // given in place of `inputs`: those of the whole data set, in the backend's memory
   Index number = 0;
   double seconds = 0;  // that reading it took

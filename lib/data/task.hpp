@@ -15,6 +15,8 @@ struct BatchShape {
   Index input_bytes = 0;
   Index logits = 0;  // that an evaluation gives to its Scorer
 
+  bool has_positions = false;  // as in Batch
+
   Index targets(Index tokens) const { return target_per_token ? tokens : 1; }
 };
 
@@ -31,6 +33,8 @@ class Scorer : public Interface {
   virtual void add_fields(nlohmann::ordered_json& /*json*/) const {}  // for `eval --json`
 };
 
+using Tokens = std::vector<std::int32_t>;
+
 // A task's training set and the set that it scores, once they are open.
 class Data : public Interface {
  public:
@@ -41,6 +45,11 @@ class Data : public Interface {
   // The config has the listing's sizes. A source throws DataChanged rather than read a file that has changed.
   virtual std::unique_ptr<BatchSource> batches(const Config& config, Phase phase, Index threads) const = 0;
   virtual std::unique_ptr<Scorer> scorer(const Config& /*config*/) const { return std::make_unique<Scorer>(); }
+
+  // For a model that writes: `train.sample_prompts` starts of held-out texts, and what turns tokens into text, given
+  // the model's files.
+  virtual std::vector<Tokens> prompts(const Config& /*config*/) const { return {}; }
+  virtual std::function<std::string(const Tokens&)> decoder(const FileTexts& /*files*/) const { return {}; }
 
   // Looks for plain damage in this rank's share of the files. It returns a message for each file that could be skipped,
   // and throws InputError for any other.
@@ -89,6 +98,8 @@ inline bool is_generated(const Config& config, const World& world) {
   const Index own = config.data.source == DataSource::generated ? 1 : 0;
   world.run_or_fail_on_all_ranks([&] {
     if (own == 0 || !config.given.contains("data.path") || config.data.path == DataConfig{}.path) return;
+    const auto is_override = [&](const char* key) { return config.origins.at(key).starts_with("--set"); };
+    if (is_override("data.source") && !is_override("data.path")) return;  // which tries a config without its data
     throw InputError(config.quote("data.path") + ", but " + config.quote("data.source") +
                      ", so no file would be read. Set data.source=files, or leave data.path out");
   });

@@ -38,15 +38,20 @@ const char* Evaluator::evaluate() {
   };
   const std::unique_ptr<Scorer> scorer = run_.launch.data().scorer(run_.config);
   Totals totals;
-  run_.worker.optimizer().with_ema([&] {
+  std::vector<WrittenSample> samples;
+  const auto work = [&] {
+    samples = writer_.write([&] { return (signal = agree_on_stop(run_.world)) != nullptr; });
+    if (signal != nullptr) return;
     end_batch = let_signal_end_step(context);
     totals = vit::evaluate(run_.job, run_.world, run_.worker, loader_, *scorer, stop);
-  });
+  };
+  run_.step > 0 ? run_.worker.optimizer().with_ema(work) : work();  // the first step starts the EMA
   if (signal != nullptr && (std::isnan(totals.loss) || static_cast<Index>(totals.targets) < loader_.targets()))
     return signal;
   require_finite(totals, "evaluation's loss", run_.step, run_.job);
-  const EvalRecord record(run_.job.task(), run_.launch.listing().scored, totals, *scorer);
-  if (!metric_.empty()) keep_if_best(record);
+  EvalRecord record(run_.job.task(), run_.launch.listing().scored, totals, *scorer);
+  record.samples = std::move(samples);
+  if (!metric_.empty() && run_.step > 0) keep_if_best(record);
   const bool is_last = run_.step >= run_.last_step;
   if (run_.folder) run_.folder->record(run_.step, record, *scorer);
   if (run_.folder && is_last) run_.folder->sync();  // before the model says that the run has finished

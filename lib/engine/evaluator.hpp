@@ -1,6 +1,7 @@
 #pragma once
 
 #include "lib/engine/run.hpp"
+#include "lib/engine/writer.hpp"
 
 namespace vit {
 
@@ -22,6 +23,7 @@ class Evaluator {
 
   Run& run_;
   Loader loader_ = run_.launch.loader(Phase::evaluation);
+  Writer writer_{run_};
   std::string metric_ = run_.config.train.metric_for_best_model.value_or("");
   std::string best_folder_;
   Index best_step_ = 0;

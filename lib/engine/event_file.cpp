@@ -6,6 +6,8 @@
 #include <cstring>
 #include <filesystem>
 
+#include "lib/base/text.hpp"
+
 namespace vit {
 namespace {
 
@@ -42,6 +44,17 @@ constexpr unsigned kValue = 1;
 constexpr unsigned kTag = 1;
 constexpr unsigned kSimpleValue = 2;
 
+// TensorBoard takes text for Markdown, in which an indented block shows as it is.
+std::string text_value(const std::string& tag, const std::string& text) {
+  constexpr unsigned kTensor = 8;
+  constexpr unsigned kMetadata = 9;
+  constexpr Index kStringType = 7;
+  std::string block = "    ";
+  for (const char letter : escape_lines(text)) block += letter == '\n' ? "\n    " : std::string(1, letter);
+  return field(kTag, tag) + field(kTensor, field(1, kStringType) + field(2, std::string()) + field(8, block)) +
+         field(kMetadata, field(1, field(1, std::string("text"))));
+}
+
 // The bytes, and then their CRC-32C, rotated and offset as TFRecord wants it.
 std::string checked(const std::string& bytes) {
   std::uint32_t crc = ~0U;
@@ -68,11 +81,12 @@ EventFile::EventFile(const std::string& path)
   put(field(kFileVersion, std::string("brain.Event:2")));
 }
 
-void EventFile::add(Index step, const Scalars& scalars) {
+void EventFile::add(Index step, const Scalars& scalars, const Texts& texts) {
   if (std::exchange(step_, step) != step) time_ = now();
   std::string summary;
   for (const auto& [tag, value] : scalars)
     summary += field(kValue, field(kTag, tag) + field(kSimpleValue, static_cast<float>(value)));
+  for (const auto& [tag, text] : texts) summary += field(kValue, text_value(tag, text));
   put(field(kStep, step) + field(kSummary, summary));
 }
 

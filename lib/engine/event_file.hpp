@@ -1,5 +1,5 @@
-// TensorBoard's event file: protocol buffers in TFRecord frames. Scalars need so little of either that it is written
-// here.
+// TensorBoard's event file: protocol buffers in TFRecord frames. Scalars and text need so little of either that it is
+// written here.
 #pragma once
 
 #include <string>
@@ -15,10 +15,11 @@ namespace vit {
 class EventFile {
  public:
   using Scalars = std::vector<std::pair<std::string, double>>;
+  using Texts = std::vector<std::pair<std::string, std::string>>;
 
   explicit EventFile(const std::string& path);  // creates it if need be
 
-  void add(Index step, const Scalars& scalars);  // the events of one step share a time
+  void add(Index step, const Scalars& scalars, const Texts& texts = {});  // the events of one step share a time
   void cut();
 
  private:

@@ -2,6 +2,7 @@
 
 #include <cmath>
 
+#include "lib/engine/lora.hpp"
 #include "lib/nn/chunk.hpp"
 
 namespace vit {
@@ -22,27 +23,20 @@ SlicePlan slice_plan(const Job& job, const Placement& placement) {
 }
 
 // The embeddings have depth 0, block i has depth i + 1, and the last norm and the head come after those.
-Training training_of(const ParameterSpec& spec, const Config& config, Index depth) {
+Training training_of(const ParameterSpec& spec, const Job& job, Index depth) {
+  const Config& config = job.config;
   const OptimizerConfig& optimizer = config.optimizer;
-  const Index blocks = config.model.num_hidden_layers;
+  const bool is_adapter = spec.kind == ParameterSpec::Kind::adapter;
+  if (job.phase == Phase::evaluation) return {.frozen = true};
+  if (spec.kind == ParameterSpec::Kind::statistic) return {.is_statistic = true};
+  if (config.lora.r && !is_adapter && !trains_whole(spec, *job.model, config)) return {.frozen = true};
   if (spec.in_head && !spec.tied) return {.lr_factor = optimizer.head_lr ? *optimizer.head_lr / optimizer.lr : 1};
   if (spec.tied) depth = 0;
   if (depth <= config.model.freeze_layers.value_or(-1)) return {.frozen = true};
-  const bool suits_muon = spec.kind == ParameterSpec::Kind::matrix && (spec.block || optimizer.muon_convolutions);
-  return {.lr_factor = std::pow(optimizer.layer_decay.value_or(1), blocks + 1 - depth),
+  const bool suits_muon =
+      (spec.kind == ParameterSpec::Kind::matrix || is_adapter) && (spec.block || optimizer.muon_convolutions);
+  return {.lr_factor = std::pow(optimizer.layer_decay.value_or(1), config.model.num_hidden_layers + 1 - depth),
           .muon = optimizer.name == OptimizerKind::muon && suits_muon};
-}
-
-// Backward stops at the first layer of which nothing trains, with all before it.
-void set_training(std::vector<LayerSpec>& layers, const Config& config, Phase phase) {
-  const Index frozen = phase == Phase::training ? config.model.freeze_layers.value_or(-1) : kAllLayers;
-  for (Index depth = 0; LayerSpec & layer : layers) {
-    layer.training = [&config, phase, depth](const ParameterSpec& spec) {
-      return phase == Phase::training ? training_of(spec, config, depth) : Training{.frozen = true};
-    };
-    layer.is_frozen = depth <= frozen && (phase != Phase::training || &layer != &layers.back());
-    layer.follows_frozen = depth++ <= frozen + 1;
-  }
 }
 
 }  // namespace
@@ -65,9 +59,23 @@ Job Job::placed(const Placement& placement) const {
   return job;
 }
 
-std::vector<std::vector<LayerSpec>> Job::chunks_of(int stage) const {
+// Backward stops at the first layer of which nothing trains, with all before it.
+std::vector<LayerSpec> Job::layers() const {
+  const bool trains = phase == Phase::training;
+  const bool only_adapters = config.lora.r && config.lora.modules_to_save.empty();
+  const Index frozen = trains ? config.model.freeze_layers.value_or(only_adapters ? 0 : -1) : kAllLayers;
   std::vector<LayerSpec> layers = model->layers(config);
-  set_training(layers, config, phase);
+  for (Index depth = 0; LayerSpec & layer : layers) {
+    layer.training = [this, depth](const ParameterSpec& spec) { return training_of(spec, *this, depth); };
+    if (trains && config.lora.r) layer.adapters = adapter_rule(*model, config);
+    layer.is_frozen = depth <= frozen && (!trains || &layer != &layers.back());
+    layer.follows_frozen = depth++ <= frozen + 1;
+  }
+  return layers;
+}
+
+std::vector<std::vector<LayerSpec>> Job::chunks_of(int stage) const {
+  const std::vector<LayerSpec> layers = this->layers();
   const std::vector<Range> cuts = cut_into_chunks(layers, Index{pipeline.stages} * pipeline.chunks);
   std::vector<std::vector<LayerSpec>> chunks;
   for (std::size_t i = stage; i < cuts.size(); i += pipeline.stages)

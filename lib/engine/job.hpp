@@ -18,7 +18,8 @@ struct Job {
 
   const Task& task() const { return model->task(); }
 
-  // The layers of each chunk that a pipeline stage holds. They refer to this job.
+  // All layers, and those of each chunk that a pipeline stage holds. They refer to this job.
+  std::vector<LayerSpec> layers() const;
   std::vector<std::vector<LayerSpec>> chunks_of(int stage) const;
 
   // The parameters of each pipeline stage, without building them.

@@ -12,8 +12,8 @@
 #include "lib/base/text.hpp"
 #include "lib/base/units.hpp"
 #include "lib/comm/values.hpp"
+#include "lib/engine/first_weights.hpp"
 #include "lib/engine/summary.hpp"
-#include "lib/nn/initialise.hpp"
 #include "lib/platform/terminal.hpp"
 
 namespace vit {
@@ -89,15 +89,11 @@ Launch::Launch(const Job& job, const World& world, const Connect& connect, Index
   worker_ =
       std::make_unique<Worker>(job_, world.rank(), timed_ ? *timed_ : backend(), device_.connect, footprint.arenas);
 
-  if (!options.first_weights) return;
+  if (!options.first_weights && !config.lora.r) return;
   Context& context = worker_->context();
   world.run_or_fail_on_all_ranks([&] {
-    first_weights_.read = [&config](const Parameter& parameter) { return initial_values(parameter, config.seed); };
-    if (!job.source.folder.empty()) {
-      first_weights_ = job.model->open_first_weights(config, job.source, job.data ? listing() : Listing{}, job.phase,
-                                                     job.parameters());
-      first_weights_.changes.insert(first_weights_.changes.begin(), "from " + job.source.folder);
-    }
+    first_weights_ = open_first_weights(job_);
+    if (!options.first_weights) first_weights_.changes.resize(1);
     for (const Parameter& one : context.parameters.all()) context.parameters.set(one, first_weights_.read(one));
   });
   context.parameters.refresh_compute_weights();
@@ -167,7 +163,7 @@ void require_finite(const Totals& totals, const std::string& loss_name, Index st
   std::string advice =
       "Try a lower optimizer.lr, or set schedule.warmup_epochs or train.grad_clip. If output.dir has a checkpoint "
       "already, add --change-lr to go on from it at another rate, or --overwrite";
-  if ((step == 1 && loss_name == "loss") || config.optimizer.lr == 0) {
+  if (step == 0 || (step == 1 && loss_name == "loss") || config.optimizer.lr == 0) {
     const char* input_keys = job.task().words().input_keys;
     advice = fmt::format("No update has changed the weights, so the first ones{} are too large: check {}{}{}",
                          input_keys != nullptr ? " or the inputs" : "",

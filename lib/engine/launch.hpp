@@ -14,7 +14,7 @@ namespace vit {
 
 // What training asks of a launch beyond other commands.
 struct LaunchOptions {
-  bool first_weights = true;  // false if the caller is going to load others
+  bool first_weights = true;  // false if the caller is going to load others. LoRA's base is loaded all the same
   Index host_bytes = 0;       // what the caller will need in host memory, whatever the device
 };
 

@@ -3,6 +3,7 @@
 #include <nlohmann/json_fwd.hpp>
 
 #include "lib/checkpoint/export.hpp"
+#include "lib/checkpoint/stored_weights.hpp"
 #include "lib/data/task.hpp"
 #include "lib/nn/layer.hpp"
 
@@ -10,6 +11,8 @@ namespace vit {
 
 // A run's start leaves out what seldom matters, and `describe` does not.
 enum class Detail : std::uint8_t { brief, full };
+
+inline constexpr const char* kHeadTensor = "lm_head.weight";  // a language model's, and the other name of a tied table
 
 struct FirstWeights {
   ReadShard read;
@@ -39,6 +42,12 @@ class Model : public Interface {
 
   virtual bool has_convolutions(const Config& /*config*/) const { return false; }  // so that a GPU needs cuDNN
 
+  virtual Index expert_layers(const Config& /*config*/) const { return 0; }
+  double balancing_factor(const Config& config) const {  // of each such layer's sum of f[e] P[e]
+    return config.model.router_aux_loss_coef * static_cast<double>(config.model.num_experts) /
+           static_cast<double>(expert_layers(config));
+  }
+
   // What the start-up summary adds to the sizes that all families have, and to the mesh. Each starts with a comma.
   virtual std::string size_note(const Config& config) const = 0;
   virtual std::string layout_note(const Config& /*config*/, const Mesh& /*mesh*/, Detail /*detail*/) const {
@@ -47,6 +56,8 @@ class Model : public Interface {
 
   // ---- Its Hugging Face folder. Each parameter says where it lies in the tensors.
 
+  virtual TensorNames tensor_names() const = 0;
+  virtual const char* peft_task() const { return nullptr; }  // without one it is a classifier, whose head always trains
   virtual bool reads(const std::string& model_type) const { return model_type == type(); }
 
   // Sets the keys that are still open from the folder, whose config.json is `json`.

@@ -9,6 +9,25 @@
 
 namespace vit {
 
+// How evenly a step's tokens have chosen the experts.
+struct ExpertBalance {
+  struct Load {
+    Index layer;
+    double least;  // of an expert, over the mean
+    double most;
+  };
+
+  double loss = 0;
+  std::vector<Load> loads;
+};
+
+// What a model writes after a prompt.
+struct WrittenSample {
+  std::string prompt;
+  std::string text;
+  Tokens tokens;  // of the text
+};
+
 struct StepRecord {
   Index step;
   Index epoch;
@@ -20,6 +39,7 @@ struct StepRecord {
   std::optional<double> loss_scale;          // in fp16
   Index comm_bytes;                          // the most that one rank sent
   std::map<std::string, Index> group_bytes;  // the most that one rank sent in each group
+  ExpertBalance balance;
 };
 
 struct EvalRecord {
@@ -44,6 +64,7 @@ struct EvalRecord {
   Index total;
   Task::Figures figures;
   Scorer::Scores scores;
+  std::vector<WrittenSample> samples;
 };
 
 // Such as "loss 1.8000  perplexity 6.05".

@@ -7,6 +7,7 @@
 #include "lib/checkpoint/write_plan.hpp"
 #include "lib/comm/values.hpp"
 #include "lib/config/run_files.hpp"
+#include "lib/engine/lora.hpp"
 
 namespace vit {
 
@@ -66,9 +67,9 @@ void Run::resume() {
     const std::optional<std::string> damage = find_damage(world, [&] {
       const auto reader = std::make_shared<ShardReader>(directory.path(saved), directory.read_manifest(saved));
       load_shards(*reader, parameters, worker.optimizer().slots(), launch.backend());
-      frozen_weights = weights_in(reader);
+      if (!config.lora.r) frozen_weights = weights_in(reader);
       for (const Parameter& one : parameters.all()) {
-        if (one.spec.training.frozen) parameters.set(one, frozen_weights(one));
+        if (one.spec.training.frozen && !config.lora.r) parameters.set(one, frozen_weights(one));
       }
       worker.loss_scale().restore(reader->manifest().progress.loss_scale, reader->manifest().progress.calm_steps);
     });
@@ -96,7 +97,8 @@ History Run::begin(const RunRecord& record) {
     if (stamp_of(stored)) link_folder(stored, directory.frozen_path());
     return stamp_of(stored).has_value();
   });
-  history.evaluated = made_on_rank_0(world, [&] { return history.evaluated || step == 0; });
+  history.evaluated =
+      made_on_rank_0(world, [&] { return history.evaluated || (step == 0 && !config.model.init_from); });
   if (!config.model.freeze_layers || config.checkpoint.keep == 0) return history;
   if (!is_stored)
     store_frozen_weights(directory.frozen_path(), frozen_weights, job.parameters(), worker.context(), world);
@@ -106,10 +108,16 @@ History Run::begin(const RunRecord& record) {
 
 void Run::export_to(const std::string& path, const HubFiles& files) {
   const ReadShard read = [this](const Parameter& one) {
-    return one.spec.training.frozen ? frozen_weights(one) : worker.context().parameters.download(one.value);
+    const Parameters& all = worker.context().parameters;
+    return one.spec.training.frozen ? with_adapters(frozen_weights(one), one, all, config.lora)
+                                    : all.download(one.value);
   };
   worker.optimizer().with_ema(
       [&] { export_model(path, files, step, config.output, job.parameters(), worker.context(), read, world); });
+}
+
+void Run::export_adapter_to(const std::string& path) {
+  worker.optimizer().with_ema([&] { export_peft_folder(path, hub_files(), job, worker.context(), world); });
 }
 
 void Run::warn_of_changed_files() {

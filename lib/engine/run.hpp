@@ -30,6 +30,7 @@ struct Run {
 
   HubFiles hub_files() const { return folder ? folder->hub_files() : HubFiles{}; }
   void export_to(const std::string& path, const HubFiles& files);
+  void export_adapter_to(const std::string& path);
   void warn_of_changed_files();
   Index steps_per_epoch() const { return training.batches_per_epoch(); }
   bool is_time_to_evaluate() const {

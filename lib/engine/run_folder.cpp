@@ -31,7 +31,21 @@ void add_event(EventFile& events, const nlohmann::ordered_json& line, const std:
       scalars.emplace_back(group + targets + "_per_second", value.get<double>() / line["seconds"].get<double>());
     }
   }
-  events.add(line["step"].get<Index>(), scalars);
+  const nlohmann::ordered_json loads = line.value("expert_load", nlohmann::ordered_json::object());
+  for (const auto& [layer, load] : loads.items()) {
+    for (const char* end : {"least", "most"}) {
+      if (load.contains(end) && load[end].is_number())
+        scalars.emplace_back(fmt::format("expert_load/layer_{}/{}", layer, end), load[end].get<double>());
+    }
+  }
+  EventFile::Texts texts;
+  for (const auto& sample : line.value("samples", nlohmann::ordered_json::array())) {
+    for (const char* part : {"prompt", "text"}) {
+      if (sample.contains(part) && sample[part].is_string())
+        texts.emplace_back(fmt::format("samples/{}/{}", texts.size() / 2, part), sample[part].get<std::string>());
+    }
+  }
+  events.add(line["step"].get<Index>(), scalars, texts);
 }
 
 // Calls visit(a line's step, its fields, where it ends) for each whole line of metrics.jsonl.
@@ -50,7 +64,7 @@ Index replay(std::string_view text, Index step, const char* targets, EventFile& 
   Index kept = 0;
   for_each_line(text, [&](Index own_step, const nlohmann::ordered_json& line, Index end) {
     history.last_step = std::max(history.last_step, own_step);
-    if (history.last_step > step) return;
+    if (history.last_step > step || step == 0) return;
     kept = end;
     add_event(events, line, targets);
     history.steps += line["event"] == "step" ? 1 : 0;
@@ -91,16 +105,18 @@ RunFolder::RunFolder(const Job& job, const std::optional<RunRecord>& earlier, bo
     lock();
     const fs::path model = model_path(config);
     if (fs::exists(model) && !fs::is_directory(model)) throw std::runtime_error(model.string() + " is not a folder");
-    for (const char* name : {kModelFolder, kBestFolder}) finish_export(folder / name);
+    for (const char* name : {kModelFolder, kBestFolder, kAdapterFolder}) finish_export(folder / name);
     if (overwrite) {
       std::error_code ignored;
       const auto is_own = [&](const fs::path& source) {
         return fs::equivalent(source, model, ignored) || fs::equivalent(source, folder / kBestFolder, ignored) ||
                fs::equivalent(source.parent_path(), CheckpointDirectory(folder).folder(), ignored);
       };
-      if (!config.model.init_from || !is_own(fs::canonical(*config.model.init_from, ignored))) return;
+      const bool has_adapter =
+          config.lora.init_from && fs::equivalent(*config.lora.init_from, folder / kAdapterFolder, ignored);
+      if (!has_adapter && (!config.model.init_from || !is_own(fs::canonical(*config.model.init_from, ignored)))) return;
       throw InputError(fmt::format("{}, which --overwrite would remove. Give the new run another output.dir",
-                                   config.quote("model.init_from")));
+                                   config.quote(has_adapter ? "lora.init_from" : "model.init_from")));
     }
     checkpoints_ = CheckpointDirectory(folder).steps();
     has_model_ = fs::exists(model / kModelFile) || fs::exists(model / kWeightsFile);
@@ -132,6 +148,7 @@ void RunFolder::protect_files(bool has_record) const {
   if (has_model_ && (!has_record || model_step_ == 0)) refuse("a model that is damaged or is not a run's");
   if (!has_model_ && config_.train.metric_for_best_model && fs::exists(folder / kBestFolder / kModelFile))
     refuse("a best model");
+  if (!has_model_ && config_.lora.r && fs::exists(folder / kAdapterFolder / kAdapterFile)) refuse("an adapter");
   if (fs::exists(folder / kEventFile) || (has_config && metrics_)) return;
   if (has_config) refuse("a config.yaml that is not a run's");
   if (fs::exists(folder / kRecordFile) && !metrics_) refuse("a record.json that is not a run's");
@@ -168,6 +185,10 @@ void RunFolder::remove_results() const {
   if (overwrite_) {
     remove_model(model_path(config_));
     if (fs::exists(folder / kBestFolder / kScoreFile)) remove_model(folder / kBestFolder);
+    if (fs::remove(folder / kAdapterFolder / kAdapterFile)) {
+      fs::remove(folder / kAdapterFolder / kAdapterWeightsFile);
+      remove_model(folder / kAdapterFolder);
+    }
     CheckpointDirectory(folder).clear();
   }
   for (const char* name : {kRanksFile, kConfusionFile, kTraceFile}) fs::remove(folder / name);
@@ -191,6 +212,9 @@ void RunFolder::record(const StepRecord& step) {
                               {"comm_bytes", step.comm_bytes},
                               {"group_bytes", step.group_bytes}};
   if (step.loss_scale) line["loss_scale"] = *step.loss_scale;
+  if (!step.balance.loads.empty()) line["balancing_loss"] = step.balance.loss;
+  for (const auto& [layer, least, most] : step.balance.loads)
+    line["expert_load"][std::to_string(layer)] = {{"least", least}, {"most", most}};
   metrics_->append(line.dump() + "\n");
   add_event(*events_, line, targets_);
 }
@@ -200,8 +224,9 @@ void RunFolder::record(Index step, const EvalRecord& eval, const Scorer& scorer)
   scorer.save(config_.output.dir, step);  // before the line that marks the step as evaluated
   nlohmann::ordered_json line{{"event", "eval"}, {"step", step}};
   eval.add_fields(line);
-  metrics_->append(line.dump() + "\n");
-  add_event(*events_, line, targets_);
+  const std::string text = json_line(line);
+  metrics_->append(text + "\n");
+  add_event(*events_, nlohmann::ordered_json::parse(text), targets_);
 }
 
 }  // namespace vit

@@ -2,6 +2,7 @@
 
 #include <fmt/format.h>
 
+#include <bit>
 #include <filesystem>
 
 #include "lib/config/run_files.hpp"
@@ -35,6 +36,7 @@ const char* Stepper::step(Clock::time_point start) {
   record.loss = totals.loss / totals.targets;
   record.grad_norm = std::sqrt(totals.grad_squares);
   add_traffic(record);
+  record.balance = balance();
   record.seconds = seconds_since(start);
   if (run_.folder) run_.folder->record(record);
   run_.console.progress(run_.job.task(), record, run_.last_step);
@@ -73,9 +75,36 @@ void Stepper::report_profile() {
   });
 }
 
+// Each stage has its own layers' statistics. Numbers that are not negative compare as their bits do.
+ExpertBalance Stepper::balance() const {
+  const ModelConfig& model = run_.config.model;
+  if (run_.job.model->expert_layers(run_.config) == 0) return {};
+  const Parameters& parameters = run_.worker.context().parameters;
+  std::vector<Index> bits(3 * model.num_hidden_layers, -1);
+  for (const Parameter& one : parameters.all()) {
+    if (!one.spec.training.is_statistic) continue;
+    const std::vector<float> values = parameters.download(one.value);
+    const auto [least, most] = std::ranges::minmax(std::span(values).first(model.num_experts));
+    for (Index i = 3 * one.spec.block.value_or(0); const double value : {least, most, values.back()})
+      bits[i++] = std::bit_cast<Index>(value);
+  }
+  run_.world.max(bits);
+  const double mean = static_cast<double>(model.num_experts_per_tok) / static_cast<double>(model.num_experts);
+  ExpertBalance balance;
+  for (Index layer = 0; layer < model.num_hidden_layers; ++layer) {
+    const auto value = [&](Index i) { return std::bit_cast<double>(bits[3 * layer + i]); };
+    if (bits[3 * layer] < 0) continue;
+    balance.loads.push_back({layer, value(0) / mean, value(1) / mean});
+    balance.loss += run_.job.model->balancing_factor(run_.config) * value(2);
+  }
+  return balance;
+}
+
 // Stages have different groups, so ranks compare them by their axes, as the bits of an index.
 void Stepper::add_traffic(StepRecord& record) const {
-  std::array<Index, std::size_t{1} << kAxisCount> most{};  // no axes, at index 0, stands for all groups together
+  const bool has_ep = run_.config.parallel.ep_size > 1;
+  std::vector<Index> most(
+      std::size_t{1} << (has_ep ? kAxisNames : kAxisCount));  // no axes, at index 0, stands for all groups together
   for (const auto& [axes, bytes] : run_.worker.footprint().sent) {
     std::size_t bits = 0;
     for (const Axis axis : axes) bits |= 1U << static_cast<unsigned>(axis);
@@ -86,7 +115,7 @@ void Stepper::add_traffic(StepRecord& record) const {
   record.comm_bytes = most[0];
   for (std::size_t bits = 1; bits < most.size(); ++bits) {
     if (most[bits] == 0) continue;
-    Axes axes = all_axes();
+    Axes axes = all_axes() + expert_data_axes();
     std::erase_if(axes, [&](Axis axis) { return (bits >> static_cast<unsigned>(axis) & 1U) == 0; });
     record.group_bytes[run_.job.mesh.name(axes)] = most[bits];
   }

@@ -17,6 +17,7 @@ class Stepper {
  private:
   void profiled(const std::function<void()>& work);
   void report_profile();
+  ExpertBalance balance() const;
   void add_traffic(StepRecord& record) const;
 
   Run& run_;

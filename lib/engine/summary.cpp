@@ -13,8 +13,12 @@ Index count_parameters(const Job& job, Counted counted) {
   Index count = 0;
   for (const auto& stage : job.parameters()) {
     for (const ParameterSpec& spec : stage) {
-      if (!spec.is_copy && (counted == Counted::all || !spec.training.frozen))
-        count += spec.rows.size() * spec.cols.size();
+      const bool counts =
+          counted == Counted::trained ? !spec.training.frozen && !spec.training.is_statistic : spec.is_of_the_model();
+      const bool is_sparse = counted == Counted::active && spec.hub.experts > 0;
+      if (counts && !spec.is_copy)
+        count +=
+            (is_sparse ? job.config.model.num_experts_per_tok * spec.rows.unit : spec.rows.size()) * spec.cols.size();
     }
   }
   return count;
@@ -50,22 +54,32 @@ std::string summarise(const Job& job, const std::vector<Footprint>& stages, Deta
   if (mesh.size(Axis::pp) > 1) layout += ", schedule " + config.show("parallel.pp_schedule");
   if (job.pipeline.chunks > 1) layout += fmt::format(", {} chunks a stage", job.pipeline.chunks);
   if (mesh.size(Axis::sharding) > 1) layout += ", ZeRO stage " + config.show("parallel.sharding_stage");
+  if (mesh.size(expert_axes()) > 1)
+    layout += fmt::format(", experts over {} of the replicas", mesh.size(expert_axes()));
   if (mesh.size(Axis::sep) > 1) layout += ", " + config.show("parallel.sep_mode");
   layout += job.model->layout_note(config, mesh, detail);
 
   const ModelConfig& model = config.model;
-  const std::string frozen =
-      model.freeze_layers ? fmt::format(" ({} train)", format_count(count_parameters(job, Counted::trained))) : "";
+  const bool has_experts = job.model->expert_layers(config) > 0;
+  std::string shares;
+  if (has_experts) shares += fmt::format(" ({} active)", format_count(count_parameters(job, Counted::active)));
+  if (model.freeze_layers || config.lora.r)
+    shares += fmt::format(" ({} train{})", format_count(count_parameters(job, Counted::trained)),
+                          config.lora.r ? ", with LoRA of rank " + config.show("lora.r") : "");
+  const std::string mlp = has_experts
+                              ? fmt::format("{} of {} experts of {}", model.num_experts_per_tok, model.num_experts,
+                                            model.moe_intermediate_size.value_or(model.intermediate_size))
+                              : fmt::format("MLP {}", model.intermediate_size);
   const Footprint& most = *std::max_element(stages.begin(), stages.end(),
                                             [](const auto& a, const auto& b) { return a.memory() < b.memory(); });
   return fmt::format(
       "mesh     {}\n"
-      "model    {} parameters{}: {}, width {}, {}, MLP {}, {} tokens{}\n"
+      "model    {} parameters{}: {}, width {}, {}, {}, {} tokens{}\n"
       "batch    {} in {}, {}\n"
       "memory   {} per rank: parameters {}, gradients {}, optimizer {}, activations {}, buffers {}",
-      layout, format_count(count_parameters(job)), frozen, counted(model.num_hidden_layers, "layer"), model.hidden_size,
-      counted(model.num_attention_heads, "head"), model.intermediate_size, job.model->stream(config).tokens,
-      job.model->size_note(config), counted(config.train.batch_size, job.task().words().sample),
+      layout, format_count(count_parameters(job)), shares, counted(model.num_hidden_layers, "layer"), model.hidden_size,
+      counted(model.num_attention_heads, "head"), mlp, job.model->stream(config).tokens, job.model->size_note(config),
+      counted(config.train.batch_size, job.task().words().sample),
       counted(job.pipeline.microbatches, "microbatch", "microbatches") +
           (job.slices.count() > 1 ? " of " + counted(job.slices.count(), "slice") : ""),
       config.show("precision") + (config.parallel.recompute ? ", with recompute" : ""), format_bytes(most.memory()),

@@ -13,7 +13,7 @@ namespace vit {
 // The first rank of each pipeline stage, which has that stage's largest shards.
 std::vector<Footprint> dry_run_stages(const Job& job);
 
-enum class Counted : std::uint8_t { all, trained };
+enum class Counted : std::uint8_t { all, trained, active };  // the last are those that one token uses
 Index count_parameters(const Job& job, Counted counted = Counted::all);
 Index checkpoint_bytes(const Job& job);  // of its tensors, on disk
 

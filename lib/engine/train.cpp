@@ -128,6 +128,10 @@ Outcome train(Run& run) {
   if (run.folder) introduce(run, history, checkpointer);
   const char* signal = take_steps(run, checkpointer, evaluator, history.evaluated);
   checkpointer.save();
+  if (signal != nullptr && run.step == 0) {
+    run.console.say(fmt::format("stopped on {} before the first step", signal));
+    return Outcome::stopped;
+  }
   if (signal != nullptr) {
     run.console.say(fmt::format("stopped on {} after step {}, which {} in {}; the same command{} continues the run",
                                 signal, run.step, run.step > resumed_step ? "is saved" : "was saved earlier",
@@ -136,11 +140,14 @@ Outcome train(Run& run) {
   }
   if (run.folder) run.folder->sync();
   const std::string model = RunFolder::model_path(run.config);
+  const std::string adapter = run.config.output.dir + "/" + kAdapterFolder;
+  if (run.config.lora.r) run.export_adapter_to(adapter);
   run.export_to(model, run.hub_files());
   std::array peak{peak_resident_bytes()};
   run.world.max(peak);
   run.console.say(fmt::format("done in {}, with at most {} resident on a rank; the model is in {}",
                               format_duration(seconds_since(start)), format_bytes(peak[0]), model));
+  if (run.config.lora.r) run.console.say("that model is merged, and the adapter alone is in " + adapter);
   for (const auto& note : {evaluator.best_model(), run.job.model->export_note(run.config)}) {
     if (note) run.console.say(*note);
   }
@@ -150,6 +157,8 @@ Outcome train(Run& run) {
 }  // namespace
 
 Outcome train(const Job& job, const std::optional<RunRecord>& earlier, const World& world, bool overwrite) {
+  if (job.config.lora.r && !job.config.model.init_from)
+    throw InputError(job.config.quote("lora.r") + ", which would freeze random weights. Give model.init_from");
   Run run(job, earlier, world, overwrite);
   Outcome outcome{};
   World::guard([&] { outcome = train(run); });

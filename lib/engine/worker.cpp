@@ -11,8 +11,8 @@ namespace {
 
 std::vector<Arena> make_replay(const Job& job, Backend& backend, Index bytes) {
   std::vector<Arena> arenas;
-  const bool replays =
-      job.config.parallel.recompute || job.config.model.freeze_layers || job.phase == Phase::evaluation;
+  const bool replays = job.config.parallel.recompute || job.config.model.freeze_layers || job.config.lora.r ||
+                       job.phase == Phase::evaluation;
   for (int i = 0; replays && i < job.slices.count(); ++i) arenas.emplace_back(backend, bytes);
   return arenas;
 }
@@ -73,6 +73,10 @@ Worker::Worker(const Job& job, int rank, Backend& backend, Connect connect, cons
   inputs_.targets = context_.storage.take(most.samples.size(), rows * Index{sizeof(Target)}, DType::u8);
   inputs_.records = context_.storage.take(most.samples.size(), rows * batch_shape_.record_size, DType::i32);
   input_bytes_ = context_.storage.take(inputs, batch_shape_.input_bytes, DType::u8);
+  if (batch_shape_.has_positions)
+    inputs_.positions = context_.storage.take(most.samples.size(), stream_.all_tokens().size(), DType::i32);
+  if (job.config.train.sample_prompts > 0)
+    inputs_.predictions = context_.storage.take(most.samples.size(), rows, DType::f32);
   const Range classes = context_.place.shard({0, batch_shape_.logits}, logits_layout(context_.place).features);
   const bool has_head = pipeline_.index() + 1 == pipeline_.size();
   inputs_.logits = context_.storage.take(most.samples.size(), has_head ? classes.size() : 0, DType::f32);
@@ -129,7 +133,8 @@ Totals Worker::step(const Batch& batch, Index number, double lr, const std::func
   const float scale = loss_scale_.value();
   const Index targets = batch.target_count.value_or(batch.size * batch_shape_.targets(stream_.all_tokens().size()));
   const StepState state{static_cast<std::uint32_t>(number), static_cast<float>(lr), scale / static_cast<float>(targets),
-                        scale};
+                        scale,
+                        1 / static_cast<float>(batch.token_count.value_or(batch.size * stream_.all_tokens().size()))};
   context_.run(Upload{&state, context_.state});
   load(batch);
   const auto work = [&] {
@@ -180,6 +185,13 @@ void Worker::evaluate(const Batch& batch) {
   run_as_graph(batch, false, [this] { execute(job_.evaluation, false); });
 }
 
+std::vector<float> Worker::predict(const Batch& batch) {
+  context_.run(Zero{inputs_.predictions});
+  evaluate(batch);
+  read_totals();  // so that a rank without samples has finished its traffic too
+  return download_rows(inputs_.predictions);
+}
+
 std::vector<float> Worker::download_rows(const Tensor& results) const {
   return context_.parameters.download(results.row_range({0, inputs_.samples.size()}));
 }
@@ -198,9 +210,12 @@ Tensor Worker::mailbox(int number, int microbatch_number) const {
 void Worker::load(const Batch& batch) {
   if (!batch.targets.empty()) context_.constants.fill();  // a dry run has no samples, and so skips that work
   inputs_.samples = context_.place.shard({0, batch.size}, data_axes());
+  largest_replica_ = Place(job_.mesh, 0).shard({0, batch.size}, data_axes());
   inputs_.bytes = batch.resident.given() ? batch.resident : input_bytes_;
   context_.run(Upload{batch.targets.data(), inputs_.targets.reshaped(std::ssize(batch.targets), sizeof(Target))});
   context_.run(Upload{batch.records.data(), inputs_.records.reshaped(1, std::ssize(batch.records))});
+  if (!batch.positions.empty())
+    context_.run(Upload{batch.positions.data(), inputs_.positions.reshaped(1, std::ssize(batch.positions))});
   const Tensor bytes = input_bytes_.reshaped(1, std::ssize(batch.inputs));
   if (std::exchange(prefetched_, {}) == std::pair{batch.inputs.data(), batch.number} && bytes.size() > 0)
     return context_.backend.take_prefetched(bytes);
@@ -233,6 +248,7 @@ void Worker::run_as_graph(const Batch& batch, bool training, const std::function
 }
 
 void Worker::execute(const Schedule& schedule, bool training) {
+  context_.training = training;
   context_.gatherer.begin_walk(training);
   run_stage(
       schedule[pipeline_.index()], pipeline_,
@@ -248,8 +264,12 @@ void Worker::run(const StageTask& task, bool training) {
   const Range samples = microbatch(inputs_.samples, task.microbatch);
   const ModelChunk& chunk = chunks_[task.chunk];
   context_.slices.run(job_.slices.count(), [&](int slice) {
-    const Pass pass{inputs_, job_.slices.samples(samples, slice), training, tape.arena,
-                    task.kind == backward_input ? &stashes_[task.stash] : nullptr};
+    const Pass pass{.inputs = inputs_,
+                    .samples = job_.slices.samples(samples, slice),
+                    .training = training,
+                    .tape = tape.arena,
+                    .stash = task.kind == backward_input ? &stashes_[task.stash] : nullptr,
+                    .most_samples = job_.slices.samples(microbatch(largest_replica_, task.microbatch), slice).size()};
     const Tensor stream = stream_.slice(mailbox(task.mailbox, task.microbatch), samples, pass.samples);
     task.kind == forward ? chunk.forward(pass, stream, tape.saved[slice])
                          : chunk.backward(pass, stream, tape.saved[slice]);

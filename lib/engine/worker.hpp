@@ -49,6 +49,7 @@ class Worker {
   Footprint footprint() const;
   Optimizer& optimizer() { return optimizer_.value(); }  // of a job that trains
   LossScale& loss_scale() { return loss_scale_; }
+  BatchNeeds needs(Index batch_size) const;
   Loader loader(std::unique_ptr<BatchSource> source, Phase phase, Loader::Together together = {});
 
   void autotune_next_step() { autotunes_ = true; }  // see Backend::autotune
@@ -61,7 +62,8 @@ class Worker {
   // After each batch, `inspect` gets this rank's part of the logits, laid out as `Inputs::logits`, and returns whether
   // to go on.
   Totals evaluate(Loader& loader, const std::function<bool(const Batch&, const std::vector<float>&)>& inspect = {});
-  void evaluate(const Batch& batch);                                                   // adds to the totals
+  void evaluate(const Batch& batch);               // adds to the totals
+  std::vector<float> predict(const Batch& batch);  // as `Inputs::predictions`, with zeros for what other ranks predict
   std::vector<float> embeddings() const { return download_rows(inputs_.embeddings); }  // of the last batch
 
  private:
@@ -75,7 +77,6 @@ class Worker {
     std::map<Axes, Index> sent;  // which a replay does not count again
   };
 
-  BatchNeeds needs(Index batch_size) const;
   Range microbatch(Range replica, int number) const { return replica.share(job_.pipeline.microbatches, number); }
   Tensor mailbox(int number, int microbatch_number) const;
   void load(const Batch& batch);
@@ -98,6 +99,7 @@ class Worker {
   std::optional<Optimizer> optimizer_;
   LossScale loss_scale_;
   Inputs inputs_;
+  Range largest_replica_;  // the first replica's samples of this batch
   Tensor input_bytes_;
   std::pair<const std::uint8_t*, Index> prefetched_;  // the batch's input bytes on the host, and its number
   Storage data_sets_;

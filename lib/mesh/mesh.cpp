@@ -1,6 +1,8 @@
 #include "lib/mesh/mesh.hpp"
 
 #include <algorithm>
+#include <numeric>
+#include <tuple>
 
 namespace vit {
 namespace {
@@ -14,10 +16,20 @@ Axes operator-(Axes all, const Axes& some) {
   return all;
 }
 
-Mesh::Mesh(const Mode& mode, const Sizes& sizes, const Axes& order) : mode_(&mode), sizes_(sizes), order_(order) {
+Mesh::Mesh(const Mode& mode, const Sizes& sizes, const Axes& order, int ep_size) : mode_(&mode), order_(order) {
+  std::ranges::copy(sizes, sizes_.begin());
   ranks_ = size(order);
   int stride = ranks_;
   for (const Axis axis : order) strides_[static_cast<std::size_t>(axis)] = stride /= size(axis);
+  const auto unfold = [this](Axis whole, Axis outer, Axis inner, int inner_size) {
+    for (const auto& [part, count, step] :
+         {std::tuple{outer, size(whole) / inner_size, inner_size}, {inner, inner_size, 1}}) {
+      sizes_[static_cast<std::size_t>(part)] = count;
+      strides_[static_cast<std::size_t>(part)] = step * this->stride(whole);
+    }
+  };
+  unfold(Axis::sharding, Axis::expert_sharding, Axis::ep1, std::gcd(ep_size, size(Axis::sharding)));
+  unfold(Axis::dp, Axis::expert_dp, Axis::ep0, ep_size / size(Axis::ep1));
 }
 
 int Mesh::size(const Axes& axes) const {
@@ -35,9 +47,12 @@ Axes Mesh::mode_axes() const {
 Axes Mesh::axes_of(const std::vector<int>& group) const {
   const Place first(*this, group.front());
   const Place last(*this, group.back());
-  Axes axes = canonical(all_axes());
-  std::erase_if(axes, [&](Axis axis) { return first.coordinate(axis) == last.coordinate(axis); });
-  return axes;
+  const auto varying = [&](Axes axes) {
+    std::erase_if(axes, [&](Axis axis) { return first.coordinate(axis) == last.coordinate(axis); });
+    return canonical(axes);
+  };
+  const Axes plain = varying(all_axes());
+  return size(plain) == std::ssize(group) ? plain : varying(all_axes() - data_axes() + expert_data_axes());
 }
 
 Duty Mesh::duty(Axis tensor_axis, Half half) const {
@@ -54,13 +69,16 @@ Axes Mesh::canonical(const Axes& axes) const {
 
 std::string Mesh::name(Axis axis) const {
   constexpr std::array kNames{"pp", "dp", "sharding", "sep"};
+  if (axis > Axis::tp2)
+    return axis == Axis::expert_dp ? "expert_dp" : axis == Axis::expert_sharding ? "expert_sharding" : "ep";
   if (axis < Axis::tp0) return kNames.at(static_cast<std::size_t>(axis));
   return std::string(mode_->axes.at(tensor_index(axis)).name);
 }
 
 std::string Mesh::name(const Axes& axes) const {
   std::string joined;
-  for (const Axis axis : axes) joined += (joined.empty() ? "" : "+") + name(axis);
+  const bool has_both = (expert_axes() - axes).empty();  // which have one name
+  for (const Axis axis : has_both ? axes - Axes{Axis::ep1} : axes) joined += (joined.empty() ? "" : "+") + name(axis);
   return joined;
 }
 

@@ -12,8 +12,11 @@
 namespace vit {
 
 // `tp` unfolds into its mode's axes, which the mode names. Those that it does not use have size 1.
-enum class Axis : std::uint8_t { pp, dp, sharding, sep, tp0, tp1, tp2 };
-inline constexpr std::size_t kAxisCount = 7;
+// The last four add no ranks. They are the data axes as experts see them: `dp` is expert_dp x ep0, and `sharding` is
+// expert_sharding x ep1.
+enum class Axis : std::uint8_t { pp, dp, sharding, sep, tp0, tp1, tp2, expert_dp, expert_sharding, ep0, ep1 };
+inline constexpr std::size_t kAxisCount = 7;  // without those four
+inline constexpr std::size_t kAxisNames = 11;
 
 using Axes = std::vector<Axis>;  // outermost first
 
@@ -26,6 +29,8 @@ inline Axes operator+(Axes outer, const Axes& inner) {
 Axes operator-(Axes all, const Axes& some);
 
 inline Axes data_axes() { return {Axis::dp, Axis::sharding}; }
+inline Axes expert_axes() { return {Axis::ep0, Axis::ep1}; }
+inline Axes expert_data_axes() { return Axes{Axis::expert_dp, Axis::expert_sharding} + expert_axes(); }
 inline Axes tensor_axes() { return {Axis::tp0, Axis::tp1, Axis::tp2}; }
 inline Axes stage_axes() { return data_axes() + Axes{Axis::sep} + tensor_axes(); }
 inline Axes all_axes() { return Axes{Axis::pp} + stage_axes(); }
@@ -34,8 +39,9 @@ class Mesh {
  public:
   using Sizes = std::array<int, kAxisCount>;
 
-  // Ranks fill the mesh in row-major `order`, which lists every axis, slowest first.
-  Mesh(const Mode& mode, const Sizes& sizes, const Axes& order);
+  // Ranks fill the mesh in row-major `order`, which lists every axis, slowest first. `ep_size` divides the replicas,
+  // and takes what it can from `sharding`.
+  Mesh(const Mode& mode, const Sizes& sizes, const Axes& order, int ep_size = 1);
 
   const Mode& mode() const { return *mode_; }
   const Axes& order() const { return order_; }
@@ -59,8 +65,8 @@ class Mesh {
 
  private:
   const Mode* mode_;
-  Sizes sizes_;
-  Sizes strides_{};
+  std::array<int, kAxisNames> sizes_{};
+  std::array<int, kAxisNames> strides_{};
   Axes order_;
   int ranks_ = 1;
 };

@@ -49,7 +49,8 @@ Words sampled_words(const TokenSplits& data) {
     words.push_back(stream.size());
     std::vector<Index> tokens(std::min<Index>(1024, stream.size()));
     for (Index run = 0; run < kRuns && !tokens.empty(); ++run) {
-      stream.source->read(stream.range.begin + run * (stream.size() - std::ssize(tokens)) / (kRuns - 1), tokens);
+      stream.source->read(stream.range.begin + run * (stream.size() - std::ssize(tokens)) / (kRuns - 1), tokens,
+                          Field::token);
       words.insert(words.end(), tokens.begin(), tokens.end());
     }
   }

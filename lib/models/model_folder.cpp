@@ -10,6 +10,7 @@
 #include "lib/config/run_files.hpp"
 #include "lib/data/images/dataset.hpp"
 #include "lib/models/common/hub_json.hpp"
+#include "lib/models/peft_folder.hpp"
 #include "lib/models/registry.hpp"
 #include "lib/models/stored_run.hpp"
 
@@ -27,14 +28,14 @@ bool has(const fs::path& path) {
   return fs::exists(path, ignored);
 }
 
+}  // namespace
+
 std::vector<Setting> model_settings(const Config& stored) {
   return settings_of(stored, [](const std::string& key) {
     if (key == "model.init_from" || key == "model.freeze_layers") return false;
     return key.starts_with("model.") || key == "data.mean" || key == "data.std" || key == "data.resample";
   });
 }
-
-}  // namespace
 
 std::optional<std::string> find_model(const std::string& folder) try {
   const fs::path exported = fs::path(folder) / kModelFolder;
@@ -55,6 +56,9 @@ std::optional<std::string> find_model(const std::string& folder) try {
 std::string require_model(const std::string& folder) {
   if (const std::optional<std::string> model = find_model(folder)) return *model;
   const fs::path path = folder;
+  if (is_adapter_folder(folder))
+    throw InputError(folder +
+                     ": this is a LoRA adapter. Give it as lora.init_from, or merge it with `vit_train export`");
   if (has(path)) {
     throw InputError(
         fmt::format("{}: there is no model here, as {}, model/{} or a checkpoint", folder, kModelFile, kModelFile));
@@ -64,6 +68,7 @@ std::string require_model(const std::string& folder) {
     throw InputError(problem + ", and " + kInPlaceOfTimm);
   const bool is_hub_name =
       std::ranges::count(folder, '/') == 1 && path.is_relative() && path.has_filename() && !has(path.parent_path()) &&
+      path.parent_path() != "models" && path.parent_path() != "runs" &&
       lower_case(folder).find_first_not_of("abcdefghijklmnopqrstuvwxyz0123456789-_./") == std::string::npos;
   if (!is_hub_name) throw InputError(problem);
   throw InputError(
@@ -76,7 +81,8 @@ std::optional<std::string> run_of(const std::string& model) {
   std::error_code ignored;
   const fs::path whole = fs::canonical(model, ignored);
   const fs::path run = is_checkpoint(model) ? whole.parent_path().parent_path() : whole.parent_path();
-  const bool is_its_own = is_checkpoint(model) || whole.filename() == kModelFolder || whole.filename() == kBestFolder;
+  const bool is_its_own = is_checkpoint(model) || whole.filename() == kModelFolder || whole.filename() == kBestFolder ||
+                          whole.filename() == kAdapterFolder;
   const bool is_run = has(run / kConfigFile) && (has(run / kRecordFile) || has(run / kMetricsFile));
   return is_its_own && is_run ? std::optional(run.string()) : std::nullopt;
 }
@@ -122,11 +128,27 @@ std::vector<std::string> label_names_in(const nlohmann::json& json) {
   return named ? names : std::vector<std::string>{};
 }
 
-StoredModel stored_model(const Config& config) {
+StoredModel stored_model(const Config& config, const std::optional<std::string>& base) {
   if (!config.model.init_from) return {};
   const std::string& folder = *config.model.init_from;
-  return {folder, is_checkpoint(folder) ? read_record(folder).classes
-                                        : label_names_in(read_hub_json(folder + "/" + kModelFile))};
+  const std::optional<RunRecord> record = is_checkpoint(folder) ? std::optional(read_record(folder)) : std::nullopt;
+  StoredModel model{folder, record ? record->classes : label_names_in(read_hub_json(folder + "/" + kModelFile))};
+  if (record && record->config.lora.r) {
+    if (config.lora.r)
+      throw InputError(folder +
+                       ": the checkpoint of a LoRA run cannot be the base of another adapter. Merge it first, with "
+                       "`vit_train export`");
+    const LoraConfig& lora = record->config.lora;
+    model.adapter = {folder, require_base(base ? base : record->config.model.init_from, *record), *lora.r,
+                     lora.scale()};
+  }
+  if (const LoraConfig& lora = config.lora; lora.init_from) {
+    model.adapter = {*lora.init_from, folder, lora.r.value_or(1), lora.scale(), false};
+    const std::optional<std::string> run = run_of(*lora.init_from);
+    if (open_adapter(*lora.init_from, {})->size("classifier.weight"))
+      model.classes = run ? read_record(*run).classes : std::vector<std::string>{};
+  }
+  return model;
 }
 
 }  // namespace vit

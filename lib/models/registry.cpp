@@ -13,7 +13,8 @@ namespace vit {
 namespace {
 
 std::vector<const Model*> register_models() {
-  const std::vector<const Model*> models{&vit_model(), &dinov2_model(), &gpt2_model(), &llama_model()};
+  std::vector<const Model*> models{&vit_model(), &dinov2_model(), &gpt2_model()};
+  std::ranges::copy(decoder_models(), std::back_inserter(models));
   std::vector<std::string> types;
   types.reserve(models.size());
   for (const Model* model : models) types.push_back(model->type());

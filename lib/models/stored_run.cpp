@@ -31,7 +31,9 @@ bool may_change(const std::string& key) {
                         "train.max_steps",
                         "train.eval_every_steps",
                         "train.eval_every_epochs",
-                        "train.early_stopping_patience"};
+                        "train.early_stopping_patience",
+                        "train.sample_prompts",
+                        "train.sample_tokens"};
   return std::ranges::count(sections, section) > 0 || std::ranges::count(keys, key) > 0;
 }
 
@@ -65,8 +67,13 @@ std::optional<StoredRun> newest_whole(const fs::path& run) {
   return std::nullopt;
 }
 
-// The run needs nothing more of `model.init_from`, which may be gone, or be a run that has gone on. But other weights
-// mean another experiment.
+bool has_first_weights(const std::vector<std::string>& files, const RunRecord& run) {
+  const World alone = World::alone();
+  return run.init_from && FileSet(files, alone).fingerprint(alone, 1, *run.init_from).content == run.init_from->content;
+}
+
+// Without LoRA, the run needs nothing more of `model.init_from`, which may be gone, or be a run that has gone on. But
+// other weights mean another experiment.
 void require_same_start(const Config& config, const RunRecord& run) {
   if (!config.model.init_from || !run.config.model.init_from) return;
   const bool is_in_place = names_the_place(*config.model.init_from, *run.config.model.init_from);
@@ -79,9 +86,7 @@ void require_same_start(const Config& config, const RunRecord& run) {
     if (is_in_place) return;
     throw;
   }
-  const World alone = World::alone();
-  if (run.init_from && FileSet(files, alone).fingerprint(alone, 1, *run.init_from).content == run.init_from->content)
-    return;
+  if (has_first_weights(files, run)) return;
   throw InputError(
       fmt::format("{}, which is not known to hold the weights that the run in {} began from. Those were in {}, and the "
                   "run continues "
@@ -114,6 +119,16 @@ std::vector<Setting> settings_of(const Config& config, const std::function<bool(
   return settings;
 }
 
+std::string require_base(const std::optional<std::string>& path, const RunRecord& run) {
+  const std::optional<std::string> base = find_model(path.value_or(""));
+  if (base && has_first_weights(weight_files(*base), run)) return fs::canonical(*base);
+  throw InputError(
+      fmt::format("{} {} the base model that this run's adapter was trained on, which was in {}. Give that model's "
+                  "folder as model.init_from",
+                  path.value_or("model.init_from"), base ? "has other weights than" : "does not hold",
+                  run.config.model.init_from.value_or("")));
+}
+
 std::optional<StoredRun> find_run(const Config& given, const World& world) {
   std::optional<StoredRun> run;
   const auto texts = made_on_rank_0(world, [&]() -> std::array<std::string, 3> {
@@ -130,10 +145,13 @@ std::optional<StoredRun> find_run(const Config& given, const World& world) {
 }
 
 Config continue_config(Config given, const RunRecord& run, bool changes_lr, const World& world) {
-  const Config& stored = run.config;
-  world.run_or_fail_on_all_ranks([&] {
-    if (world.rank() == 0) require_same_start(given, run);
+  Config stored = run.config;
+  const std::string base = made_on_rank_0(world, [&] {
+    if (stored.lora.r) return require_base(given.model.init_from ? given.model.init_from : stored.model.init_from, run);
+    require_same_start(given, run);
+    return std::string();
   });
+  if (stored.lora.r) given.model.init_from = stored.model.init_from = base;
   world.run_or_fail_on_all_ranks([&] {
     const bool is_pretrained = given.model.init_from && stored.model.init_from;
     if (is_pretrained) given.model.init_from = stored.model.init_from;

@@ -13,6 +13,9 @@ RunRecord read_record(const std::string& folder);
 // The values of the keys that `wanted` accepts.
 std::vector<Setting> settings_of(const Config& config, const std::function<bool(const std::string&)>& wanted);
 
+// The folder of the model that `path` means. Throws InputError unless it has the weights that a LoRA run has adapted.
+std::string require_base(const std::optional<std::string>& path, const RunRecord& run);
+
 struct StoredRun {
   std::string folder;  // its newest checkpoint that has a whole record, or else its model
   RunRecord record;

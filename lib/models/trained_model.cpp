@@ -9,6 +9,7 @@
 #include "lib/config/values.hpp"
 #include "lib/data/split_name.hpp"
 #include "lib/models/model_folder.hpp"
+#include "lib/models/peft_folder.hpp"
 #include "lib/models/registry.hpp"
 #include "lib/models/stored_run.hpp"
 
@@ -131,15 +132,30 @@ std::optional<std::string> find_training_file(const RunRecord& run, const std::v
 }  // namespace
 
 TrainedModel load_trained_model(Config given, const std::optional<std::string>& folder) {
-  const std::string model = require_model(folder ? values::expand_home(*folder) : choose_folder(given));
-  TrainedModel trained{.config = std::move(given)};
+  const std::string chosen = folder ? values::expand_home(*folder) : choose_folder(given);
+  const bool is_the_start = chosen == given.model.init_from;
+  const std::optional<std::string> base = is_the_start ? std::nullopt : given.model.init_from;
+  const std::optional<std::string> adapter = is_adapter_folder(chosen) ? chosen
+                                             : is_the_start && !folder ? given.lora.init_from
+                                                                       : std::nullopt;
+  std::string model = adapter != chosen ? require_model(chosen) : base ? require_model(*base) : base_of_adapter(chosen);
+  TrainedModel trained{.config = std::move(given), .run = record_of(adapter.value_or(model))};
   Config& config = trained.config;
-  config.model.init_from = model;
-  config.given.erase("model.num_labels");
+  config.lora = {.init_from = adapter};
+  std::erase_if(config.given,
+                [](const std::string& key) { return key == "model.num_labels" || key.starts_with("lora."); });
   config.origins.erase("model.num_labels");
+  if (adapter && trained.run) {
+    model = require_base(model, *trained.run);
+    fill_in(config, model_settings(trained.run->config));
+    take(config, *trained.run, {"data.crop_pct", "data.crop_mode"});
+  }
+  if (adapter) read_config_of_adapter(config, *adapter);
+  config.model.init_from = model;
   read_config_of_model(config, model);
-  trained.model = stored_model(config);
-  trained.run = record_of(model);
+  trained.model = stored_model(config, base);
+  if (trained.model.adapter) trained.model.adapter->merges = true;
+  config.lora = {};
   refuse_borrowed_keys(trained);
   if (trained.run) {
     take(config, *trained.run, {"data.mean", "data.std", "data.sequence_length"});
@@ -170,7 +186,8 @@ std::shared_ptr<const Data> open_data_to_score(TrainedModel& trained, const Worl
   if (run && (may_be_own || has_content_of(*run, data->listing(), config, world))) {
     take(config, *run,
          {"data.val_fraction", "data.eval_split", "data.skip_broken_images", "data.skipped_images", "data.jpeg_draft",
-          "data.label_column", "data.label_tables", "data.tokenizer", "data.token_bits"});
+          "data.label_column", "data.label_tables", "data.tokenizer", "data.token_bits", "data.isolate_documents",
+          "data.long_conversations"});
     data = task.open(config, {Phase::evaluation, trained.model, true, run->skipped}, world);
     if (data->listing().held_out) require_untrained(*run, data->listing(), config, world);
   } else if (run && world.rank() == 0) {

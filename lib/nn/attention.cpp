@@ -6,15 +6,18 @@
 namespace vit {
 namespace {
 
-// The angles are those of `tokens`, which are positions in the whole sample.
+// The angles are those of `tokens`, which are positions in the whole sample. Scores depend only on the distance between
+// two positions, so the count need not start again in each document.
 Tensor rope_angles(Context& context, const AttentionSpec& spec, Range tokens) {
   if (spec.rope_frequencies.empty()) return {};
-  const auto angles = [tokens, frequencies = spec.rope_frequencies] {
+  const auto angles = [tokens, frequencies = spec.rope_frequencies, scale = spec.rope_scale] {
     std::vector<float> values;
     for (Index token = tokens.begin; token < tokens.end; ++token) {
       const auto position = static_cast<double>(token);
-      for (const double frequency : frequencies) values.push_back(static_cast<float>(std::cos(position * frequency)));
-      for (const double frequency : frequencies) values.push_back(static_cast<float>(std::sin(position * frequency)));
+      for (const double frequency : frequencies)
+        values.push_back(static_cast<float>(scale * std::cos(position * frequency)));
+      for (const double frequency : frequencies)
+        values.push_back(static_cast<float>(scale * std::sin(position * frequency)));
     }
     return values;
   };
@@ -29,11 +32,12 @@ AttentionBranch::AttentionBranch(Context& context, StreamShape stream, const Att
       norm_(context, spec.norm, residual_layout(context.place), stream.features),
       qkv_(make_dense(context, spec.qkv, Half::first, {stream.features},
                       {spec.key_heads, (spec.group + 2) * spec.head_dim})),
-      attention_(make_attention(
-          context, {qkv_.plan().y, spec.key_heads, spec.head_dim, tokens_, tokens_, spec.group, spec.causal})),
+      attention_(make_attention(context, {qkv_.plan().y, spec.key_heads, spec.head_dim, tokens_, tokens_, spec.group,
+                                          spec.causal, spec.window})),
       out_(context, stream, spec.out, {spec.key_heads, spec.group * spec.head_dim}),
       probability_dropout_(context, stream, spec.probability_dropout),
       angles_(rope_angles(context, spec, context.place.shard(tokens_, qkv_.plan().y.tokens))) {
+  if (spec.head_norms) head_norms_.emplace(context, *spec.head_norms, attention_->plan());
   if (spec.group > 1 && !angles_.given()) throw std::logic_error("only RoPE's pass takes grouped heads apart");
 }
 
@@ -58,8 +62,11 @@ AttentionBranch::Saved AttentionBranch::forward(const Pass& pass, const Tensor& 
   const Tensor qkv = qkv_.forward(rows, saved.input, plan.is_fused() ? home : scratch, context_.compute);
   const auto take = [&](Index width) { return home.take(qkv.rows, qkv.cols / (plan.group + 2) * width, qkv.dtype); };
   const Projections operands = plan.is_fused() ? Projections{qkv, qkv} : Projections{take(plan.group), take(2)};
+  if (head_norms_) saved.head_norms = head_norms_->forward(qkv, pass.tape);
   rotate(qkv, operands, false);
-  saved.attention = attention_->forward(pass.samples, operands, probability_dropout_.during(pass), pass.tape);
+  const Documents documents{pass.inputs.positions.row<std::int32_t>(0), pass.inputs.samples.begin};
+  saved.attention =
+      attention_->forward(pass.samples, operands, probability_dropout_.during(pass), documents, pass.tape);
   saved.out = out_.save(pass, tokens_, saved.attention.out);
   out_.add_to(pass, tokens_, saved.out, stream);
   return saved;
@@ -75,6 +82,7 @@ void AttentionBranch::backward(const Pass& pass, const Saved& saved, const Dropo
                            ? d_keys
                            : context_.scratch().take(d_keys.rows, d_queries.cols + d_keys.cols, d_keys.dtype);
   rotate(d_qkv, {d_queries, d_keys}, true);
+  if (head_norms_) head_norms_->backward(saved.head_norms, d_qkv);
   const Tensor d_normed = qkv_.backward(rows, saved.input, d_qkv, context_.compute, pass.stash);
   norm_.backward(saved.norm, d_normed, d_stream, pass.next);
 }

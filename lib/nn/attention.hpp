@@ -1,6 +1,7 @@
 #pragma once
 
 #include "lib/nn/branch_output.hpp"
+#include "lib/nn/head_norms.hpp"
 #include "lib/parallel/attention.hpp"
 #include "lib/parallel/norm.hpp"
 
@@ -14,7 +15,10 @@ struct AttentionSpec {
   Index group = 1;  // query heads for each key head; more than one needs a rotary embedding
   Index head_dim;
   bool causal = false;
+  Index window = 0;  // as in AttentionShape
+  std::optional<std::array<NormSpec, 2>> head_norms;
   std::vector<double> rope_frequencies;  // with a rotary embedding: each pair's angle for each position, in radians
+  double rope_scale = 1;                 // which multiplies Q and K
   DropoutSpec probability_dropout;
 };
 
@@ -24,6 +28,7 @@ class AttentionBranch {
   struct Saved {
     Norm::Saved norm;
     Linear::Input input;
+    HeadNorms::Saved head_norms;
     SelfAttention::Saved attention;
     BranchOutput::Saved out;
   };
@@ -46,6 +51,7 @@ class AttentionBranch {
   Norm norm_;
   Linear qkv_;
   std::unique_ptr<SelfAttention> attention_;
+  std::optional<HeadNorms> head_norms_;
   BranchOutput out_;
   DropoutSite probability_dropout_;
   Tensor angles_;  // of the rotary embedding, if there is one

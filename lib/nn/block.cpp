@@ -3,13 +3,14 @@
 namespace vit {
 namespace {
 
+template <class Mlp>
 class Block final : public Layer {
  public:
-  Block(Context& context, const BlockSpec& spec)
+  Block(Context& context, const BlockSpec& spec, const auto& mlp)
       : context_(context),
         tokens_{0, spec.stream.tokens},
         attention_(context, spec.stream, spec.attention),
-        mlp_(context, spec.stream, spec.mlp) {}
+        mlp_(context, spec.stream, mlp) {}
 
   void forward(const Pass& pass, const Tensor& stream, std::any& saved) const override {
     recompute(pass, stream, saved);
@@ -35,13 +36,13 @@ class Block final : public Layer {
  private:
   struct Saved {
     AttentionBranch::Saved attention;
-    MlpBranch::Saved mlp;
+    typename Mlp::Saved mlp;
   };
 
   Context& context_;
   Range tokens_;
   AttentionBranch attention_;
-  MlpBranch mlp_;
+  Mlp mlp_;
 };
 
 }  // namespace
@@ -59,13 +60,20 @@ void BlockSpec::set_dropouts(Index seed, Index number, double hidden, double pro
 
 double BlockSpec::multiplications() const {
   const Index queries = attention.key_heads * attention.group * attention.head_dim;
-  const Index weights = 2 * (queries + attention.key_heads * attention.head_dim) + (mlp.gelu ? 2 : 3) * mlp.width;
+  const Index weights =
+      2 * (queries + attention.key_heads * attention.head_dim) +
+      (mixture ? 3 * mixture->chosen * mixture->width + mixture->experts : (mlp.gelu ? 2 : 3) * mlp.width);
   return static_cast<double>(weights) * static_cast<double>(stream.features) +
          static_cast<double>(queries) * static_cast<double>(stream.tokens) * (attention.causal ? 1 : 2);
 }
 
 LayerSpec block_layer(const BlockSpec& spec, Index number) {
-  return {[spec](Context& context) { return std::make_unique<Block>(context, spec); }, number};
+  if (spec.mixture)
+    return {[spec](Context& context) {
+              return std::make_unique<Block<MixtureBranch>>(context, spec, spec.mixture.value());
+            },
+            number};
+  return {[spec](Context& context) { return std::make_unique<Block<MlpBranch>>(context, spec, spec.mlp); }, number};
 }
 
 }  // namespace vit

@@ -1,6 +1,7 @@
 #pragma once
 
 #include "lib/nn/attention.hpp"
+#include "lib/nn/mixture.hpp"
 #include "lib/nn/mlp.hpp"
 
 namespace vit {
@@ -9,6 +10,7 @@ struct BlockSpec {
   StreamShape stream;
   AttentionSpec attention;
   MlpSpec mlp;
+  std::optional<MixtureSpec> mixture;  // in place of the MLP
 
   // Gives each dropout of block `number` a random stream of its own.
   void set_dropouts(Index seed, Index number, double hidden, double probabilities, double path);

@@ -10,6 +10,7 @@ ModelChunk::ModelChunk(Context& context, std::span<const LayerSpec> layers, std:
     : context_(context), replay_(replay) {
   for (const LayerSpec& spec : layers) {
     context.parameters.begin_layer(spec.block, spec.training);
+    context.adapters = spec.adapters;
     layers_.push_back({spec.make(context), spec.is_frozen, spec.follows_frozen,
                        !spec.is_frozen && spec.block && context.parallel.recompute});
   }
@@ -51,7 +52,12 @@ void ModelChunk::backward(const Pass& pass, const Tensor& d_stream, Saved& saved
 Pass ModelChunk::on_replay(const Pass& pass) const {
   Arena& tape = replay_[context_.slices.index()];
   tape.clear();
-  return {pass.inputs, pass.samples, pass.training, tape, pass.stash};
+  return {.inputs = pass.inputs,
+          .samples = pass.samples,
+          .training = pass.training,
+          .tape = tape,
+          .stash = pass.stash,
+          .most_samples = pass.most_samples};
 }
 
 // The last chunk gives up as many blocks as the head costs, and the other chunks share the rest evenly.

@@ -13,7 +13,8 @@ Linear make_dense(Context& context, const DenseSpec& spec, const MatmulPlan& pla
   for (HubLayout::Part& part : weight.hub.parts) part.tensor += ".weight";
   for (HubLayout::Part& part : bias.hub.parts) part.tensor += ".bias";
   const Parameter& matrix = context.parameters.add(std::move(weight));
-  return {context, plan, matrix, spec.bias ? &context.parameters.add(std::move(bias)) : nullptr, window};
+  const Parameter* vector = spec.bias ? &context.parameters.add(std::move(bias)) : nullptr;
+  return {context, plan, matrix, vector, window, Adapters::make(context, plan, matrix.spec)};
 }
 
 Linear make_dense(Context& context, const DenseSpec& spec, Half half, const Split& k, const Split& n) {

@@ -17,6 +17,12 @@ struct Inputs {
   Tensor logits;      // f32 [samples, this rank's classes], where evaluation leaves the rows that it computes
   Tensor embeddings;  // optional, f32 [samples, this rank's features]: likewise, for each sample's vector
 
+  Tensor positions;    // optional, i32 [samples, all tokens]: of each token within its document, or kPadding
+  Tensor predictions;  // optional, f32 [samples, this rank's tokens]: where evaluation leaves the best next tokens
+
+  Tensor positions_of(const Rows& rows) const {
+    return positions.given() ? rows_of(positions, rows.samples).col_range(rows.tokens) : Tensor{};
+  }
   Tensor rows_of(const Tensor& all, Range some) const { return all.row_range(some.relative_to(samples)); }
   const Target* targets_of(Range some) const { return rows_of(targets, some).row<Target>(0); }
 };
@@ -31,6 +37,7 @@ struct Pass {
   DropoutAdd gradient;     // in backward: this layer's `gradient_operation`, if the later layer has run it
   DropoutAdd next;         // likewise the earlier layer's, which this one is to run
   bool earlier_layers_train = true;
+  Index most_samples = samples.size();  // that any replica has in this slice
 };
 
 // A step on the residual stream. Forward changes the stream in place, and backward changes its gradient in place.
@@ -66,7 +73,8 @@ struct LayerSpec {
   std::function<std::unique_ptr<Layer>(Context&)> make;
   std::optional<Index> block;   // its number, if it is a transformer block
   double cost = block ? 1 : 0;  // its FLOPs over those of a block, for balancing pipeline stages
-  TrainingRule training;        // the job sets these three
+  TrainingRule training;        // the job sets these four
+  std::optional<AdapterRule> adapters;
   bool is_frozen = false;       // and so are all before it
   bool follows_frozen = false;  // as all before it are
 };

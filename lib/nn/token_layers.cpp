@@ -37,14 +37,14 @@ class TokenEmbedding final : public Layer {
   void forward(const Pass& pass, const Tensor& stream, std::any& /*saved*/) const override {
     const Arena::Scope scope(context_.scratch());
     context_.run(Copy{.from = table_.look_up({pass.samples, tokens_}, tokens_of(pass)), .to = stream});
-    if (positions_) positions_->add_to(pass.samples, stream);
+    if (positions_) positions_->add_to(pass, stream);
     if (dropout_.during(pass).active()) context_.run(dropout_.operation(pass, tokens_, stream, stream));
   }
 
   void backward(const Pass& pass, const std::any& /*saved*/, const Tensor& d_stream) const override {
     const Arena::Scope scope(context_.scratch());
     const Tensor dx = dropout_.branch_gradient(pass, tokens_, d_stream);
-    if (positions_) positions_->backward(pass.samples, dx);
+    if (positions_) positions_->backward(pass, dx);
     table_.look_up_backward({pass.samples, tokens_}, tokens_of(pass), dx, padding_token_);
   }
 
@@ -90,8 +90,11 @@ class TokenHead final : public Layer {
   using Gradients = VocabularyTable::Gradients;
 
   Tensor predict(const Pass& pass, const Norm::Saved& norm, Gradients gradients) const {
-    return table_.predict({pass.samples, tokens_}, pass.inputs.targets_of(table_.multiplied_samples(pass.samples)),
-                          norm.y, gradients, pass.training ? smoothing_ : 0);
+    const Inputs& inputs = pass.inputs;
+    const Range samples = table_.multiplied_samples(pass.samples);
+    float* predictions = inputs.predictions.given() ? inputs.rows_of(inputs.predictions, samples).row(0) : nullptr;
+    return table_.predict({pass.samples, tokens_}, inputs.targets_of(samples), norm.y, gradients,
+                          pass.training ? smoothing_ : 0, predictions);
   }
 
   Context& context_;

@@ -6,6 +6,7 @@ std::vector<std::string> Optimizer::slot_names(const OptimizerConfig& options, c
                                                const Training& training) {
   if (training.frozen) return {};
   std::vector<std::string> names{"weight"};
+  if (training.is_statistic) return names;
   if (options.name != OptimizerKind::sgd) names.emplace_back("mean");
   if (options.name != OptimizerKind::sgd && !training.muon) names.emplace_back("square");
   if (options.name == OptimizerKind::sgd && options.momentum > 0) names.emplace_back("velocity");
@@ -46,7 +47,10 @@ void Optimizer::add_update(const Bucket& bucket, State& state, const OptimizerCo
                 .lr_factor = static_cast<float>(bucket.training.lr_factor)};
   if (update.ema.given()) emas_.emplace_back(&bucket, update.ema);
   const auto momentum = static_cast<float>(options.momentum);
-  if (bucket.training.muon) {
+  if (bucket.training.is_statistic) {
+    update.is_gradient = false;
+    updates_.emplace_back(Sgd{.update = update, .replaces = true});
+  } else if (bucket.training.muon) {
     momenta_.emplace_back(Nesterov{update, state["mean"], momentum});
     update.is_gradient = false;
     updates_.emplace_back(Sgd{update, {}, 0});  // without momentum, its weight decay is the decoupled kind
@@ -60,7 +64,7 @@ void Optimizer::add_update(const Bucket& bucket, State& state, const OptimizerCo
 
 void Optimizer::measure_gradients() {
   for (const Bucket& bucket : context_.parameters.buckets()) {
-    if (bucket.first_replica && !bucket.training.frozen)
+    if (bucket.first_replica && !bucket.training.frozen && !bucket.training.is_statistic)
       context_.run(SumSquares{bucket.grad, context_.totals.row<Totals>(0)});
   }
 }

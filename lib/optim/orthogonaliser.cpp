@@ -11,20 +11,24 @@ namespace {
 
 using enum Message::Direction;
 
-Index side_of(const ParameterSpec& spec) { return std::min(spec.rows.size(), spec.cols.size()); }
+// Each expert's rows are a matrix of their own.
+Index height_of(const ParameterSpec& spec) { return spec.rows.size() / std::max<Index>(spec.hub.experts, 1); }
+Index side_of(const ParameterSpec& spec) { return std::min(height_of(spec), spec.cols.size()); }
 Index elements_of(const ParameterSpec& spec) { return spec.rows.size() * spec.cols.size(); }
 
 }  // namespace
 
 Orthogonaliser::Orthogonaliser(Context& context) : context_(context) {
-  std::map<Axes, std::vector<const Parameter*>> by_split;
+  std::map<std::pair<Axes, Axes>, std::vector<const Parameter*>> by_axes;
   std::map<std::size_t, Group*> replicas;  // of each bucket
   for (const Parameter& parameter : context.parameters.all()) {
     if (!parameter.spec.training.muon) continue;
-    by_split[context.place.mesh().canonical(parameter.spec.split())].push_back(&parameter);
+    const Mesh& mesh = context.place.mesh();
+    by_axes[{mesh.canonical(parameter.spec.split() - expert_axes()), mesh.canonical(parameter.spec.replicated())}]
+        .push_back(&parameter);
     replicas[parameter.bucket] = &context.groups.over(parameter.spec.replicated());
   }
-  for (const auto& [split, matrices] : by_split) deal(matrices, split);
+  for (const auto& [axes, matrices] : by_axes) deal(matrices, axes.first, axes.second);
   for (const auto& [bucket, group] : replicas)
     replicated_.emplace_back(group, context.parameters.buckets()[bucket].grad);
 
@@ -33,20 +37,19 @@ Orthogonaliser::Orthogonaliser(Context& context) : context_(context) {
   for (const Round& round : rounds_) {
     if (round.shards.empty()) continue;
     const ParameterSpec& spec = round.matrices[round.holders->index()]->spec;
-    elements = std::max(elements, elements_of(spec));
+    elements = std::max(elements, held_rows(spec).size() * spec.cols.size());
     side = std::max(side, side_of(spec));
   }
   if (elements > 0) take_buffers(elements, side);
 }
 
 // The dearest matrices come first, so that those of one round take about equally long.
-void Orthogonaliser::deal(std::vector<const Parameter*> matrices, const Axes& split) {
+void Orthogonaliser::deal(std::vector<const Parameter*> matrices, const Axes& split, const Axes& replicated) {
   const auto cost = [&](const Parameter* one) {
     return std::tuple(elements_of(one->spec), side_of(one->spec), one->spec.name);
   };
   std::ranges::sort(matrices, std::greater<>(), cost);
   const Place& place = context_.place;
-  const Axes replicated = stage_axes() - split;
   Group& holders = context_.groups.over(split);
   Index dealt = 0;
   for (Index i = 0; i < std::ssize(matrices); ++i) {
@@ -60,9 +63,15 @@ void Orthogonaliser::deal(std::vector<const Parameter*> matrices, const Axes& sp
     if (owner != holders.index()) continue;
     for (const int rank : place.members(split)) {
       const Place holder(place.mesh(), rank);
-      rounds_.back().shards.push_back({holder.shard(matrices[i]->spec.rows), holder.shard(matrices[i]->spec.cols)});
+      rounds_.back().shards.push_back({holder.shard(matrices[i]->spec.rows).relative_to(held_rows(matrices[i]->spec)),
+                                       holder.shard(matrices[i]->spec.cols)});
     }
   }
+}
+
+// All of a matrix, or the experts of this rank's place along `ep`.
+Range Orthogonaliser::held_rows(const ParameterSpec& spec) const {
+  return context_.place.shard(Split{spec.rows.count, spec.rows.unit, spec.hub.experts > 0 ? expert_axes() : Axes{}});
 }
 
 void Orthogonaliser::take_buffers(Index elements, Index side) {
@@ -114,13 +123,15 @@ void Orthogonaliser::exchange(const Round& round, Message::Direction own_shards)
 
 void Orthogonaliser::work_on(const Round& round) {
   const ParameterSpec& spec = round.matrices[round.holders->index()]->spec;
-  const Tensor whole = whole_.reshaped(spec.rows.size(), spec.cols.size());
+  const Tensor whole = whole_.reshaped(held_rows(spec).size(), spec.cols.size());
+  if (whole.size() == 0) return;
   const std::vector<Tensor> shards = staged(round);
   const auto place_of = [&](std::size_t i) {
     return whole.row_range(round.shards[i].rows).col_range(round.shards[i].cols);
   };
   for (std::size_t i = 0; i < shards.size(); ++i) context_.run(Copy{.from = shards[i], .to = place_of(i)});
-  orthogonalise_parts(spec, whole);
+  for (Index first = 0; first < whole.rows; first += height_of(spec))
+    orthogonalise_parts(spec, whole.row_range({first, first + height_of(spec)}));
   for (std::size_t i = 0; i < shards.size(); ++i) context_.run(Copy{.from = place_of(i), .to = shards[i]});
 }
 

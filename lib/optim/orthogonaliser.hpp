@@ -30,7 +30,8 @@ class Orthogonaliser {
     std::vector<Shard> shards;               // of this rank's matrix, for each member, if there is one
   };
 
-  void deal(std::vector<const Parameter*> matrices, const Axes& split);
+  void deal(std::vector<const Parameter*> matrices, const Axes& split, const Axes& replicated);
+  Range held_rows(const ParameterSpec& spec) const;
   void take_buffers(Index elements, Index side);
   std::vector<Tensor> staged(const Round& round) const;
   void exchange(const Round& round, Message::Direction own_shards);

@@ -9,8 +9,9 @@ class AllToAllAttention final : public SelfAttention {
 
   bool saves_qkv() const override { return sep_.size() == 1; }
 
-  Saved forward(Range samples, const Projections& qkv, const Dropout& dropout, Arena& tape) override {
-    AttentionShape shape = shape_of(samples);
+  Saved forward(Range samples, const Projections& qkv, const Dropout& dropout, const Documents& documents,
+                Arena& tape) override {
+    AttentionShape shape = shape_of(samples, documents);
     shape.heads = share(shape.heads, sep_.index());
     const Projections own = trade(qkv, shape.samples, SplitOn::heads, tape);
     const Attention op{

@@ -23,6 +23,7 @@ struct AttentionPlan {
   Range queries;    // the tokens that attend, which are the first few or all
   Index group = 1;  // query heads for each key head
   bool causal = false;
+  Index window = 0;
 
   // cuDNN needs one stride from query head to query head, so no K or V may lie between groups.
   bool is_fused() const { return queries == tokens && group == 1; }
@@ -51,12 +52,13 @@ class SelfAttention : public Interface {
   const AttentionPlan& plan() const { return plan_; }
 
   virtual bool saves_qkv() const = 0;  // whether the projections must last until backward
-  virtual Saved forward(Range samples, const Projections& qkv, const Dropout& dropout, Arena& tape) = 0;
+  virtual Saved forward(Range samples, const Projections& qkv, const Dropout& dropout, const Documents& documents,
+                        Arena& tape) = 0;
   virtual Projections backward(const Saved& saved, const Tensor& d_out) = 0;  // takes its result from scratch
 
  protected:
   // This rank's samples and heads, before `sep` splits anything.
-  AttentionShape shape_of(Range samples) const {
+  AttentionShape shape_of(Range samples, const Documents& documents = {}) const {
     return {.samples = context_.place.shard(samples, plan_.layout.samples),
             .heads = context_.place.shard({0, plan_.heads}, plan_.layout.features),
             .queries = plan_.queries,
@@ -65,7 +67,9 @@ class SelfAttention : public Interface {
             .all_tokens = plan_.tokens.size(),
             .head_dim = plan_.head_dim,
             .group = plan_.group,
-            .causal = plan_.causal};
+            .causal = plan_.causal,
+            .window = plan_.window,
+            .documents = documents};
   }
 
   // Room for the gradient of what `op` reads.

@@ -2,6 +2,7 @@
 
 #include "kernels/arena.hpp"
 #include "lib/comm/groups.hpp"
+#include "lib/parallel/adapter_spec.hpp"
 #include "lib/parallel/constants.hpp"
 #include "lib/parallel/fibers.hpp"
 #include "lib/parallel/gatherer.hpp"
@@ -67,8 +68,10 @@ struct Context {
   Scatterer scatterer{backend, parameters};
   DType compute;  // of the operands of matmuls
   bool on_gpu = false;
-  Index logit_rows = 0;  // as in Placement
-  Fibers slices;         // of the microbatch: see slices.hpp
+  bool training = true;                 // or else evaluating
+  std::optional<AdapterRule> adapters;  // for the layer that is declaring its parameters
+  Index logit_rows = 0;                 // as in Placement
+  Fibers slices;                        // of the microbatch: see slices.hpp
   std::vector<Arena> scratches;
   Storage storage;
   Constants constants{backend, storage};

@@ -23,7 +23,7 @@ void Gatherer::allocate(Storage& storage, bool keep) {
     return;
   }
   for (const Parameter& parameter : parameters_.all()) {
-    if (parameter.spec.kind != ParameterSpec::Kind::matrix) continue;
+    if (parameter.spec.kind != ParameterSpec::Kind::matrix || passes(parameter)) continue;
     const Index rows = parameter.split(level_).rows;
     kept_[&parameter] = {
         storage.take(1, parameter.room(rows), parameters_.compute()).reshaped(rows, parameter.cols.size())};
@@ -38,7 +38,7 @@ void Gatherer::begin_walk(bool training) {
 }
 
 Tensor Gatherer::gather(const Parameter& matrix) {
-  if (!gathers_) return share_of(matrix);
+  if (passes(matrix)) return share_of(matrix);
   const auto kept = kept_.find(&matrix);
   if (kept != kept_.end() && std::exchange(kept->second.gathered, true)) return kept->second.buffer;
 

@@ -33,6 +33,7 @@ class Gatherer {
   };
 
   Tensor share_of(const Parameter& matrix) { return inner_ ? inner_->gather(matrix) : matrix.operand; }
+  bool passes(const Parameter& matrix) const { return !gathers_ || (level_ == Level::zero && !matrix.is_sharded()); }
   Collective gathering(std::size_t use) const;
   void start(std::size_t use);
 

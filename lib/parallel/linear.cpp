@@ -7,12 +7,13 @@
 namespace vit {
 
 Linear::Linear(Context& context, MatmulPlan plan, const Parameter& weight, const Parameter* bias,
-               const std::optional<ConvGeometry>& window)
+               const std::optional<ConvGeometry>& window, std::shared_ptr<const Adapters> adapters)
     : context_(context),
       plan_(std::move(plan)),
       window_(window),
       weight_(context, weight),
       bias_(bias),
+      adapters_(std::move(adapters)),
       x_(context, plan_.multiplied, plan_.x_exchange),
       y_(context, plan_.multiplied, plan_.y_exchange) {}
 
@@ -37,9 +38,10 @@ Tensor Linear::forward(const Rows& rows, const Input& x, Arena& home, DType dtyp
               .out = term,
               .bias = biased ? bias_->value : Tensor{},
               .b_is_weight = weight_.is_stored(),
-              .epilogue = y_.is_local() ? epilogue : Epilogue{},
+              .epilogue = y_.is_local() && !adapters_ ? epilogue : Epilogue{},
               .rounded_bias = biased ? bias_->operand : Tensor{}},
              window_);
+    if (adapters_) adapters_->add_to_y(rows, gathered_x, term, y_.is_local() ? epilogue : Epilogue{});
   }
   if (!y_.is_local()) complete(y_.finish_reduce(y_.start_reduce(rows, term, y)), y, epilogue);
   return y;
@@ -62,11 +64,14 @@ Tensor Linear::backward(const Rows& rows, const Input& x, const Tensor& dy, DTyp
             .out = term,
             .transpose_b = true,
             .b_is_weight = weight_.is_stored(),
-            .epilogue = x_.is_local() ? epilogue : Epilogue{}},
+            .epilogue = x_.is_local() && !adapters_ ? epilogue : Epilogue{}},
            window_);
+  const Tensor d_low = adapters_ ? adapters_->low_rank_gradient(gathered_dy) : Tensor{};
+  if (adapters_) adapters_->add_to_dx(rows, d_low, term, x_.is_local() ? epilogue : Epilogue{});
   const Exchange::Transfer sum = x_.start_reduce(input_rows(rows), term, dx);
   if (needs_x_in_backward())
-    stash != nullptr ? stash->add(*this, rows, x, dy) : backward_weight(x_.finish_gather(x_gather), gathered_dy);
+    stash != nullptr ? stash->add(*this, rows, x, dy)
+                     : backward_weight(rows, x_.finish_gather(x_gather), gathered_dy, d_low);
   if (!x_.is_local()) complete(x_.finish_reduce(sum), dx, epilogue);
   return dx;
 }
@@ -77,11 +82,15 @@ void Linear::backward_parameters(const Rows& rows, const Input& x, const Tensor&
   const Arena::Scope scope(context_.scratch());
   const Exchange::Transfer dy_gather = y_.start_gather(rows, dy, context_.scratch());
   const Tensor gathered_x = x_.finish_gather(start_gather(rows, x));
-  backward_weight(gathered_x, y_.finish_gather(dy_gather));
+  const Tensor gathered_dy = y_.finish_gather(dy_gather);
+  backward_weight(rows, gathered_x, gathered_dy, adapters_ ? adapters_->low_rank_gradient(gathered_dy) : Tensor{});
 }
 
 // dW += X' dY
-void Linear::backward_weight(const Tensor& gathered_x, const Tensor& gathered_dy) const {
+void Linear::backward_weight(const Rows& rows, const Tensor& gathered_x, const Tensor& gathered_dy,
+                             const Tensor& d_low) const {
+  if (adapters_) adapters_->backward_weights(rows, gathered_x, gathered_dy, d_low);
+  if (weight_.is_frozen()) return;
   // Ranks that split K each work out the bias's gradient, and must agree to the bit. A matmul cannot do that for them,
   // because its order of summing depends on its shape and on the number of threads.
   if (bias_ != nullptr && !y_.is_local()) context_.run(ColumnSum{gathered_dy, bias_->grad});

@@ -4,6 +4,7 @@
 #include <string>
 #include <vector>
 
+#include "lib/parallel/adapters.hpp"
 #include "lib/parallel/exchange.hpp"
 #include "lib/parallel/weight.hpp"
 
@@ -24,13 +25,14 @@ class Linear {
     bool gathered;
   };
 
-  // It borrows its parameters, which `plan.weight_spec` and `plan.bias_spec` describe. The bias may be null.
+  // It borrows its parameters, which `plan.weight_spec` and `plan.bias_spec` describe. The bias and the adapters may be
+  // null.
   Linear(Context& context, MatmulPlan plan, const Parameter& weight, const Parameter* bias,
-         const std::optional<ConvGeometry>& window = {});
+         const std::optional<ConvGeometry>& window = {}, std::shared_ptr<const Adapters> adapters = {});
 
   const MatmulPlan& plan() const { return plan_; }
 
-  bool needs_x_in_backward() const { return !weight_.is_frozen(); }
+  bool needs_x_in_backward() const { return !weight_.is_frozen() || adapters_; }
 
   // X for both forward and backward. If the config keeps gathered inputs, it is gathered here, once, onto the tape.
   Input input(const Rows& rows, const Tensor& x, Arena& tape) const;
@@ -46,7 +48,8 @@ class Linear {
   void backward_parameters(const Rows& rows, const Input& x, const Tensor& dy, Stash* stash) const;
 
  private:
-  void backward_weight(const Tensor& gathered_x, const Tensor& gathered_dy) const;
+  void backward_weight(const Rows& rows, const Tensor& gathered_x, const Tensor& gathered_dy,
+                       const Tensor& d_low) const;
   Exchange::Transfer start_gather(const Rows& rows, const Input& x) const;
   void complete(const Tensor& sum, const Tensor& result, const Epilogue& epilogue) const;
 
@@ -57,6 +60,7 @@ class Linear {
   std::optional<ConvGeometry> window_;
   Weight weight_;
   const Parameter* bias_;
+  std::shared_ptr<const Adapters> adapters_;
   Exchange x_;
   Exchange y_;
 };

@@ -9,7 +9,8 @@ Loss::Loss(Context& context, const Layout& layout, Index classes)
       classes_(context.place.shard({0, classes}, layout.features)),
       counts_(context.place.index(stage_axes() - data_axes() - layout.row_axes()) == 0) {}
 
-void Loss::run(const Tensor& logits, const Target* targets, double smoothing, const Tensor& d_logits) const {
+void Loss::run(const Tensor& logits, const Target* targets, double smoothing, const Tensor& d_logits,
+               float* predictions) const {
   const Arena::Scope scope(context_.scratch());
   const Collective gathering =
       all_gather(context_.scratch().take(parts_.size() * logits.rows, kSummaryCols, DType::f32), 1);
@@ -26,7 +27,8 @@ void Loss::run(const Tensor& logits, const Target* targets, double smoothing, co
                             .state = context_.state.row<StepState>(0),
                             .totals = counts_ ? context_.totals.row<Totals>(0) : nullptr,
                             .d_logits = d_logits,
-                            .summarises = parts_.size() == 1});
+                            .summarises = parts_.size() == 1,
+                            .predictions = predictions});
 }
 
 }  // namespace vit

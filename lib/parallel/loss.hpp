@@ -11,7 +11,8 @@ class Loss {
 
   // Adds to the totals, and writes the logits' gradient if that is given. `targets` are those of the logits' rows.
   // Other slices get no turn, so a slice may call it any number of times.
-  void run(const Tensor& logits, const Target* targets, double smoothing, const Tensor& d_logits) const;
+  void run(const Tensor& logits, const Target* targets, double smoothing, const Tensor& d_logits,
+           float* predictions = nullptr) const;
 
  private:
   Context& context_;

@@ -22,10 +22,9 @@ Parameters::Parameters(const ParallelConfig& parallel, DType compute, const Plac
     : place_(place),
       backend_(backend),
       groups_(groups),
-      sharding_(groups.over({Axis::sharding})),
       compute_(compute),
       wire_(parallel.reduce_gradients_in_fp32 ? DType::f32 : compute_),
-      zero_stage_(sharding_.size() > 1 ? parallel.sharding_stage : 0),
+      zero_stage_(place.mesh().size(Axis::sharding) > 1 ? parallel.sharding_stage : 0),
       values_(backend),
       grads_(backend) {}
 
@@ -37,15 +36,18 @@ const Parameter& Parameters::add(ParameterSpec spec) {
   spec.block = block_;
   if (rule_) spec.training = rule_(spec);
   spec.is_copy = spec.tied && place_.coordinate(Axis::pp) > 0;
-  const auto rows_under = [&](const Axes& axes) { return place_.shard(Split{spec.rows.count, spec.rows.unit, axes}); };
-  const Range group_rows = rows_under(spec.rows.axes);
-  const RowSplit tensor{&groups_.over(spec.gathered), rows_under(spec.rows.axes - spec.gathered).size(),
-                        spec.rows.unit};
+  const auto rows_without = [&](const Axes& axes) {
+    return place_.shard(Split{spec.rows.count, spec.rows.unit, spec.rows.axes - axes, spec.rows.inner - axes});
+  };
+  const Axes zero{spec.zero_axis()};
+  const Range group_rows = rows_without(zero);
+  const RowSplit tensor{&groups_.over(spec.gathered), rows_without(zero + spec.gathered).size(),
+                        (spec.gathered - spec.rows.axes).empty() ? spec.rows.unit : 1};
   parameters_.push_back({.spec = spec,
                          .rows = place_.shard(spec.rows),
                          .cols = place_.shard(spec.cols),
                          .group_rows = group_rows,
-                         .splits = {tensor, {&sharding_, group_rows.size()}}});
+                         .splits = {tensor, {&groups_.over(zero - (zero - spec.rows.inner)), group_rows.size()}}});
   if (spec.tied) tied_ = &parameters_.back();
   return parameters_.back();
 }
@@ -55,6 +57,7 @@ std::optional<Index> Parameters::largest_split_matrix(Level level, Which which) 
   bool is_split = false;
   for (const Parameter& one : parameters_) {
     if (one.spec.kind != ParameterSpec::Kind::matrix || (which == Which::trained && one.spec.training.frozen)) continue;
+    if (level == Level::zero && !one.is_sharded()) continue;
     largest = std::max(largest, one.room(one.split(level).rows));
     is_split = is_split || one.split(level).group->size() > 1;
   }
@@ -70,7 +73,7 @@ void Parameters::allocate() {
   std::map<std::tuple<Axes, Axes, bool, bool, bool, Training>, std::vector<Parameter*>> alike;
   for (Parameter& parameter : parameters_) {
     const ParameterSpec& spec = parameter.spec;
-    if (spec.rows.inner.empty()) {
+    if (!parameter.is_sharded()) {
       alike[{mesh.canonical(spec.summed), mesh.canonical(spec.replicated()), spec.kind == ParameterSpec::Kind::matrix,
              spec.decays, spec.tied, spec.training}]
           .push_back(&parameter);
@@ -91,7 +94,7 @@ void Parameters::allocate() {
 }
 
 Bucket& Parameters::new_bucket(const ParameterSpec& spec) {
-  return buckets_.emplace_back(Bucket{.summed = &groups_.over(data_axes() + spec.summed - spec.split()),
+  return buckets_.emplace_back(Bucket{.summed = &groups_.over(spec.data + spec.summed - spec.split()),
                                       .matrices = spec.kind == ParameterSpec::Kind::matrix,
                                       .decays = spec.decays,
                                       .training = spec.training,
@@ -195,9 +198,11 @@ void Parameters::set(const Parameter& parameter, std::span<const float> values) 
 void Parameters::refresh_compute_weights(Which changed) {
   if (keeps_operands()) {
     for (const Parameter* parameter : sharded_) {
-      if (changed == Which::all || !parameter->spec.training.frozen) sharding_.run(all_gather(parameter->operand, 1));
+      if (changed == Which::all || !parameter->spec.training.frozen)
+        parameter->split(Level::zero).group->run(all_gather(parameter->operand, 1));
     }
   }
+  for (const auto& derived : derived_) derived->refresh();
   backend_.run(WeightsChanged{});
 }
 
@@ -210,11 +215,13 @@ void Parameters::expect_gradients(int microbatches) {
 void Parameters::note_gradient(const Parameter& matrix) {
   Bucket& bucket = buckets_[matrix.bucket];
   if (--bucket.awaited > 0) return;
-  zero_stage_ == 1 ? bucket.reduction.start(backend_, sharding_, reduce_scatter(matrix.accumulator, 1))
-                   : bucket.reduction.start(backend_, *bucket.summed, all_reduce(bucket.grad));
+  zero_stage_ == 1 && matrix.is_sharded()
+      ? bucket.reduction.start(backend_, *matrix.split(Level::zero).group, reduce_scatter(matrix.accumulator, 1))
+      : bucket.reduction.start(backend_, *bucket.summed, all_reduce(bucket.grad));
 }
 
 void Parameters::reduce_gradients() {
+  for (const auto& derived : derived_) derived->pass_on_gradients();
   if (zero_stage_ == 1) {
     for (const Parameter* parameter : sharded_) {
       Bucket& bucket = buckets_[parameter->bucket];

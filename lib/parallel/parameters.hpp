@@ -2,6 +2,7 @@
 
 #include <array>
 #include <deque>
+#include <memory>
 #include <set>
 #include <span>
 #include <string>
@@ -43,6 +44,7 @@ struct Parameter {
   int uses = 1;  // how many of this rank's layers add to its gradient for each microbatch
 
   const RowSplit& split(Level level) const { return splits.at(static_cast<std::size_t>(level)); }
+  bool is_sharded() const { return split(Level::zero).group->size() > 1; }                            // by ZeRO
   Index room(Index some_rows) const { return round_up(some_rows, spec.row_multiple) * cols.size(); }  // in elements
 };
 
@@ -70,6 +72,13 @@ struct Bucket {
   GradientReduction reduction;
 };
 
+// Operands that are copies of parameters in another arrangement, with gradients of their own.
+class DerivedWeights : public Interface {
+ public:
+  virtual void refresh() = 0;
+  virtual void pass_on_gradients() = 0;  // after a step's last microbatch
+};
+
 class Parameters {
  public:
   Parameters(const ParallelConfig& parallel, DType compute, const Place& place, Backend& backend, Groups& groups);
@@ -80,6 +89,7 @@ class Parameters {
     rule_ = std::move(rule);
   }
   const Parameter& add(ParameterSpec spec);
+  void add_derived(std::shared_ptr<DerivedWeights> derived) { derived_.push_back(std::move(derived)); }
   void allocate();
 
   const std::deque<Parameter>& all() const { return parameters_; }
@@ -122,7 +132,6 @@ class Parameters {
   Place place_;
   Backend& backend_;
   Groups& groups_;
-  Group& sharding_;
   DType compute_;
   DType wire_;                  // in which gradients travel
   Index zero_stage_;            // 0 without a `sharding` axis
@@ -135,6 +144,7 @@ class Parameters {
   std::deque<Parameter> parameters_;
   std::vector<const Parameter*> sharded_;
   std::vector<Bucket> buckets_;
+  std::vector<std::shared_ptr<DerivedWeights>> derived_;
   std::set<const Parameter*> begun_;
 };
 

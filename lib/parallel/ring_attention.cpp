@@ -18,10 +18,11 @@ class RingAttention final : public SelfAttention {
 
   bool saves_qkv() const override { return !plan_.causal; }
 
-  Saved forward(Range samples, const Projections& given, const Dropout& dropout, Arena& tape) override {
+  Saved forward(Range samples, const Projections& given, const Dropout& dropout, const Documents& documents,
+                Arena& tape) override {
     Arena& scratch = context_.scratch();
     const Arena::Scope scope(scratch);
-    const AttentionShape shape = shape_of(samples);
+    const AttentionShape shape = shape_of(samples, documents);
     const Tensor keys = balance(given.keys, shape, tape);
     const Tensor queries = plan_.is_fused() ? keys : balance(given.queries, shape, tape);
     const Attention whole{.shape = shape,
@@ -110,7 +111,8 @@ class RingAttention final : public SelfAttention {
       for (const Piece& query : pieces(plan_.queries, sep_.index(), shape)) {
         for (const Piece& key : pieces(plan_.tokens, member_at(turn), shape)) {
           const bool masked = plan_.causal && key.tokens.begin >= query.tokens.end;
-          if (masked || query.tokens.empty() || key.tokens.empty()) continue;
+          const bool is_past = plan_.window > 0 && key.tokens.end + plan_.window <= query.tokens.begin + 1;
+          if (masked || is_past || query.tokens.empty() || key.tokens.empty()) continue;
           visit(turn, query, key, tile_of(whole, query, key, block(keys, shape, turn)));
         }
       }

@@ -21,13 +21,13 @@ void Scatterer::allocate(Storage& storage) {
 }
 
 Scatterer::Target Scatterer::open(const Parameter& matrix) {
-  if (!scatters_) return open_share(matrix);
+  if (passes(matrix)) return open_share(matrix);
   land(slots_.at(next_));
   return {gradient_in(slots_.at(next_), matrix), false};
 }
 
 void Scatterer::close(const Parameter& matrix) {
-  if (!scatters_) return close_share(matrix);
+  if (passes(matrix)) return close_share(matrix);
   Slot& slot = slots_.at(std::exchange(next_, 1 - next_));
   const RowSplit& split = matrix.split(level_);
   slot.sum.start(backend_, *split.group, reduce_scatter(gradient_in(slot, matrix), split.unit));

@@ -45,6 +45,7 @@ class Scatterer {
     return inner_ ? inner_->open(matrix) : Target{matrix.accumulator, true};
   }
   void close_share(const Parameter& matrix) { inner_ ? inner_->close(matrix) : parameters_.note_gradient(matrix); }
+  bool passes(const Parameter& matrix) const { return !scatters_ || (level_ == Level::zero && !matrix.is_sharded()); }
   void land(Slot& slot);
 
   Backend& backend_;

@@ -7,14 +7,6 @@ namespace {
 // rows hold finite values, and their logits get a gradient of zero.
 constexpr Index kTokenMultiple = 8;
 
-MatmulPlan first_matmul(const Place& place, Index features) {
-  return {place, mode_roles(place.mesh(), Half::first), {features}, {}};
-}
-
-Axes vocabulary_axes(const Place& place, const MatmulPlan& plan) {
-  return place.mesh().canonical(plan.w_rows.axes - plan.w_split + plan.w_cols.axes);
-}
-
 Tensor with_spare_rows(const Tensor& table) {
   return {table.data, table.dtype, round_up(table.rows, kTokenMultiple), table.cols};
 }
@@ -22,10 +14,10 @@ Tensor with_spare_rows(const Tensor& table) {
 }  // namespace
 
 ParameterSpec VocabularyTable::spec(const Place& place, const std::string& name, Index vocabulary, Index features) {
-  const MatmulPlan plan = first_matmul(place, features);
+  const MatmulPlan plan = WholeRows::plan_at(place, features);
   return {.name = name,
           .kind = ParameterSpec::Kind::matrix,
-          .rows = {vocabulary, 1, vocabulary_axes(place, plan) + plan.w_split, plan.w_rows.inner},
+          .rows = {vocabulary, 1, WholeRows::free_axes(place) + plan.w_split, plan.w_rows.inner},
           .cols = {features},
           .summed = plan.w_whole,
           .gathered = plan.w_split,
@@ -36,56 +28,25 @@ ParameterSpec VocabularyTable::spec(const Place& place, const std::string& name,
 
 VocabularyTable::VocabularyTable(Context& context, const Parameter& weight)
     : context_(context),
-      plan_(first_matmul(context.place, weight.spec.cols.size())),
-      features_(weight.spec.cols.size()),
-      vocabulary_{weight.spec.rows.size(), 1, vocabulary_axes(context.place, plan_)},
+      rows_(context, weight.spec.cols.size()),
+      vocabulary_{weight.spec.rows.size(), 1, WholeRows::free_axes(context.place)},
       tokens_(context.place.shard(vocabulary_)),
       weight_(context, weight),
-      loss_(context, {plan_.multiplied.samples, plan_.multiplied.tokens, vocabulary_.axes}, vocabulary_.size()) {
-  const auto features_under = [&](const Axes& axes) { return context.place.shard({0, features_}, axes).size(); };
-  for (Axes axes = plan_.x.features; !axes.empty(); axes.pop_back()) {
-    const UnsplitOperand inner{.on_features = {axes.back()}, .units = features_under(axes - Axes{axes.back()})};
-    hops_.push_back({{context, plan_.x, inner}, features_under(axes)});
-  }
-  UnsplitOperand rows = plan_.x_exchange;
-  rows.on_features = {};
-  rows.units = features_;
-  hops_.push_back({{context, plan_.multiplied, rows}, features_});
-}
-
-Tensor VocabularyTable::gather(const Rows& rows, Tensor x) const {
-  for (const auto& [exchange, features] : hops_)
-    x = exchange.finish_gather(exchange.start_gather(rows, x, context_.scratch()));
-  return x;
-}
-
-// Where this rank's term of X or dX goes.
-Tensor VocabularyTable::take_term(const Rows& rows) const {
-  const bool wide = context_.parallel.reduce_activations_in_fp32 && !vocabulary_.axes.empty();
-  return context_.scratch().take(plan_.multiplied.shard(context_.place, rows).size(), features_,
-                                 wide ? DType::f32 : context_.compute);
-}
-
-Tensor VocabularyTable::reduce(const Rows& rows, Tensor term) const {
-  for (auto hop = hops_.rbegin(); hop != hops_.rend(); ++hop) {
-    const Tensor stored{.rows = plan_.x.shard(context_.place, rows).size(), .cols = hop->stored_features};
-    term = hop->exchange.finish_reduce(hop->exchange.start_reduce(rows, term, stored));
-  }
-  return term;
-}
+      loss_(context, {rows_.plan().multiplied.samples, rows_.plan().multiplied.tokens, vocabulary_.axes},
+            vocabulary_.size()) {}
 
 // One rank holds each token, and the others add zeros.
 Tensor VocabularyTable::look_up(const Rows& rows, const Tensor& tokens) const {
-  const Tensor term = take_term(rows);
+  const Tensor term = rows_.take_term(rows);
   context_.run(Lookup{weight_.operand(), tokens, tokens_.begin, term});
-  return reduce(rows, term);
+  return rows_.reduce(rows, term);
 }
 
 void VocabularyTable::look_up_backward(const Rows& rows, const Tensor& tokens, const Tensor& dx,
                                        Index padding_token) const {
   if (weight_.is_frozen()) return;
   const Arena::Scope scope(context_.scratch());
-  const Tensor gathered = gather(rows, dx);
+  const Tensor gathered = rows_.gather(rows, dx);
   const auto [d_table, accumulate] = weight_.open_gradient();
   if (!accumulate) context_.run(Zero{d_table});
   context_.run(LookupBackward{gathered, tokens, tokens_.begin, d_table, padding_token});
@@ -105,15 +66,15 @@ Index VocabularyTable::rows_at_once(Index rows, DType logits) const {
 
 // Slices may have different numbers of chunks, so none gives the others a turn within the loop.
 Tensor VocabularyTable::predict(const Rows& rows, const Target* targets, const Tensor& x, Gradients gradients,
-                                double smoothing) const {
+                                double smoothing, float* predictions) const {
   Arena& scratch = context_.scratch();
   const bool evaluates = gradients == Gradients::none;
   const bool gives_dx = gradients == Gradients::table_and_x;
   const bool trains = !evaluates && !weight_.is_frozen();
-  const Tensor dx_term = gives_dx ? take_term(rows) : Tensor{};
+  const Tensor dx_term = gives_dx ? rows_.take_term(rows) : Tensor{};
   {
     const Arena::Scope scope(scratch);
-    const Tensor gathered = gather(rows, x);
+    const Tensor gathered = rows_.gather(rows, x);
     const Tensor table = with_spare_rows(weight_.operand());
     const auto [d_table, accumulate] = trains ? weight_.open_gradient() : Scatterer::Target{{}, true};
     if (gathered.rows == 0 && !accumulate) context_.run(Zero{d_table});
@@ -133,7 +94,8 @@ Tensor VocabularyTable::predict(const Rows& rows, const Target* targets, const T
                           .out = logits,
                           .transpose_b = true,
                           .b_is_weight = weight_.is_stored()});
-      loss_.run(logits.col_range(real), targets + first, smoothing, evaluates ? Tensor{} : d_logits.col_range(real));
+      loss_.run(logits.col_range(real), targets + first, smoothing, evaluates ? Tensor{} : d_logits.col_range(real),
+                predictions != nullptr ? predictions + first : nullptr);
       if (evaluates) continue;
       if (real.end < table.rows) context_.run(Zero{d_logits.col_range({real.end, table.rows})});
       if (gives_dx)
@@ -148,7 +110,7 @@ Tensor VocabularyTable::predict(const Rows& rows, const Target* targets, const T
     }
   }
   if (trains) weight_.close_gradient();
-  return gives_dx ? reduce(rows, dx_term) : Tensor{};
+  return gives_dx ? rows_.reduce(rows, dx_term) : Tensor{};
 }
 
 }  // namespace vit

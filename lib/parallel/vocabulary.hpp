@@ -1,8 +1,8 @@
 #pragma once
 
-#include "lib/parallel/exchange.hpp"
 #include "lib/parallel/loss.hpp"
 #include "lib/parallel/weight.hpp"
+#include "lib/parallel/whole_rows.hpp"
 
 namespace vit {
 
@@ -20,7 +20,7 @@ class VocabularyTable {
 
   VocabularyTable(Context& context, const Parameter& weight);
 
-  Range multiplied_samples(Range all) const { return context_.place.shard(all, plan_.multiplied.samples); }
+  Range multiplied_samples(Range all) const { return rows_.own({all, {}}).samples; }
 
   // The tokens' vectors. The result is from scratch.
   Tensor look_up(const Rows& rows, const Tensor& tokens) const;
@@ -29,27 +29,17 @@ class VocabularyTable {
   // Adds the loss of the targets to the totals, and returns dX from scratch if that is among the gradients. A
   // frozen table gets none. It works through the rows in chunks, so no rank ever holds all their logits.
   enum class Gradients : std::uint8_t { none, table, table_and_x };
-  Tensor predict(const Rows& rows, const Target* targets, const Tensor& x, Gradients gradients, double smoothing) const;
+  Tensor predict(const Rows& rows, const Target* targets, const Tensor& x, Gradients gradients, double smoothing,
+                 float* predictions) const;  // as in CrossEntropy
 
  private:
-  // One step of X from the stream's layout towards whole vectors of the rows that are multiplied.
-  struct Hop {
-    Exchange exchange;
-    Index stored_features;
-  };
-
-  Tensor gather(const Rows& rows, Tensor x) const;
-  Tensor take_term(const Rows& rows) const;
-  Tensor reduce(const Rows& rows, Tensor term) const;
   Index rows_at_once(Index rows, DType logits) const;
 
   Context& context_;
-  MatmulPlan plan_;
-  Index features_;
+  WholeRows rows_;
   Split vocabulary_;
   Range tokens_;  // this rank's part of it
   Weight weight_;
-  std::vector<Hop> hops_;
   Loss loss_;
 };
 

@@ -22,6 +22,7 @@ std::vector<std::pair<std::string, std::string>> block_of(const Config& config) 
   for (const Key& key : config_keys()) {
     if (!key.name.starts_with(full_key(""))) continue;
     const std::string leaf = key.name.substr(key.name.find('.') + 1);
+    if (leaf == "ep_size" && config.parallel.ep_size == 1) continue;
     if (config.origins.contains(key.name) || (layout_keys().contains(leaf) && !is_open(config, leaf)))
       block.emplace_back(leaf, key.show(config));
   }
@@ -129,6 +130,7 @@ std::string name_of(const Job& job) {
     if (axis == Axis::pp) part += " " + config.show("parallel.pp_schedule");
     if (axis == Axis::pp && job.pipeline.chunks > 1) part += fmt::format(" x{}", job.pipeline.chunks);
   }
+  if (config.parallel.ep_size > 1) parts.push_back("ep " + config.show("parallel.ep_size"));
   if (config.parallel.tp_size > 1) parts.push_back(grid_name(job));
   if (parts.empty()) parts.emplace_back("one rank");
   if (job.pipeline.microbatches > 1) parts.push_back(counted(job.pipeline.microbatches, "microbatch", "microbatches"));

@@ -10,11 +10,9 @@
 namespace vit {
 namespace {
 
-// It stands for every block, so it is not frozen.
-std::unique_ptr<Layer> make_block(Context& context, const Config& config, const LayerSpec& block) {
-  context.parameters.begin_layer(block.block, [&config](const ParameterSpec& spec) {
-    return Training{.muon = config.optimizer.name == OptimizerKind::muon && spec.kind == ParameterSpec::Kind::matrix};
-  });
+std::unique_ptr<Layer> make_block(Context& context, const LayerSpec& block) {
+  context.parameters.begin_layer(block.block, block.training);
+  context.adapters = block.adapters;
   return block.make(context);
 }
 
@@ -28,7 +26,7 @@ BlockEstimator::BlockEstimator(const Config& config, ModelOutline& model, const 
       simulator_(machine, config.precision),
       context_(config.parallel, config.precision, Place(mesh, 0), simulator_, simulator_.connector(Place(mesh, 0)),
                kPlenty),
-      block_(make_block(context_, config, model.first_block())) {
+      block_(make_block(context_, model.typical_block())) {
   Parameters& parameters = context_.parameters;
   const auto constant_bytes = static_cast<double>(context_.storage.bytes());
   context_.allocate();
@@ -45,7 +43,8 @@ BlockEstimator::BlockEstimator(const Config& config, ModelOutline& model, const 
   parameters.expect_gradients(1);
   update_ = timed([&] {
     for (const Parameter& parameter : parameters.all()) {
-      if (parameter.spec.kind == ParameterSpec::Kind::matrix) parameters.note_gradient(parameter);
+      if (parameter.spec.kind == ParameterSpec::Kind::matrix && !parameter.spec.training.frozen)
+        parameters.note_gradient(parameter);
     }
   });
   gradient_reduction_ = timed([&] { simulator_.drain(); });

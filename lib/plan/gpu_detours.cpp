@@ -39,8 +39,12 @@ Detour detour(const Attention& op, bool backward) {
   // 16-bit.
   if (cuda::why_no_fused_attention(shape, dtype) != nullptr)
     return {visible * (backward ? 26 : 12), backward ? 12 : 6, true};
-  if (!op.dropout.active()) return {};
-  return {2 * (tasks * static_cast<double>(shape.queries.size() * shape.keys.size()) + visible), 1};  // the mask
+  // A mask for dropout, and a bias for windows and documents, are written once and read by each head.
+  const auto scores = static_cast<double>(shape.queries.size() * shape.keys.size());
+  Detour masks;
+  if (op.dropout.active()) masks = {2 * (tasks * scores + visible), 1};
+  if (!hides_early_keys(shape)) return masks;
+  return {masks.bytes + 2 * (static_cast<double>(shape.samples.size()) * scores + visible), masks.launches + 1};
 }
 
 }  // namespace

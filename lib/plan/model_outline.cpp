@@ -16,17 +16,22 @@ double elements(const ParameterSpec& spec) {
   return static_cast<double>(spec.rows.size()) * static_cast<double>(spec.cols.size());
 }
 
+// One block stands for all, so none of them is frozen on its own.
+Job job_of_one_rank(Config config) {
+  config.parallel = {};
+  config.model.freeze_layers.reset();
+  return make_job(config, 1);
+}
+
 }  // namespace
 
 ModelOutline::ModelOutline(const Config& config)
-    : stream_(model_of(config).stream(config)), layers_(model_of(config).layers(config)) {
-  Config alone = config;
-  alone.parallel = {};
-  const std::vector<ParameterSpec> parameters = make_job(alone, 1).parameters().front();
+    : alone_(job_of_one_rank(config)), stream_(model_of(config).stream(config)), layers_(alone_.layers()) {
+  const std::vector<ParameterSpec> parameters = alone_.parameters().front();
   double block_size = 0;
   double block_matrix = 0;
   for (const ParameterSpec& spec : parameters) {
-    if (spec.block != first_block().block) continue;
+    if (spec.block != typical_block().block) continue;
     block_size += elements(spec);
     block_matrix = std::max(block_matrix, elements(spec));
   }
@@ -42,8 +47,9 @@ ModelOutline::ModelOutline(const Config& config)
   }
 }
 
-const LayerSpec& ModelOutline::first_block() const {
-  return *std::ranges::find_if(layers_, [](const LayerSpec& layer) { return layer.block.has_value(); });
+// The first may have no experts, and the last may see only the class token.
+const LayerSpec& ModelOutline::typical_block() const {
+  return *std::ranges::find(layers_, (alone_.config.model.num_hidden_layers - 1) / 2, &LayerSpec::block);
 }
 
 const PipelineLoad& ModelOutline::load(int stages, int chunks_per_stage) {

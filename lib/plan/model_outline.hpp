@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "lib/config/config.hpp"
+#include "lib/engine/job.hpp"
 #include "lib/nn/layer.hpp"
 
 namespace vit {
@@ -19,10 +20,10 @@ struct PipelineLoad {
 
 class ModelOutline {
  public:
-  explicit ModelOutline(const Config& config);  // which must outlive this
+  explicit ModelOutline(const Config& config);
 
   StreamShape stream() const { return stream_; }
-  const LayerSpec& first_block() const;
+  const LayerSpec& typical_block() const;
 
   // The size of the model's largest matrix over that of a block's largest. Communication buffers grow with it.
   double largest_matrix() const { return largest_matrix_; }
@@ -30,6 +31,7 @@ class ModelOutline {
   const PipelineLoad& load(int stages, int chunks_per_stage);
 
  private:
+  Job alone_;
   StreamShape stream_;
   std::vector<LayerSpec> layers_;
   double embedding_size_ = 0;

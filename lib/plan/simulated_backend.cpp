@@ -3,6 +3,7 @@
 #include <cmath>
 
 #include "kernels/arena.hpp"
+#include "kernels/cuda/rules.hpp"
 #include "kernels/work.hpp"
 #include "lib/comm/rounds.hpp"
 #include "lib/plan/gpu_detours.hpp"
@@ -26,7 +27,7 @@ const DropoutAdd* copy_of(const Op& op) {
 double bytes_outside_rate(const Op& op, const Work& work) {
   if (const auto* matmul = std::get_if<MatMul>(&op))
     return work.bytes - static_cast<double>(matmul->a.bytes() + matmul->b.bytes() + matmul->out.bytes());
-  return std::holds_alternative<Convolve>(op) ? 0 : work.bytes;
+  return std::holds_alternative<Convolve>(op) || std::holds_alternative<GroupedMatMul>(op) ? 0 : work.bytes;
 }
 
 // How many elements get a dropout mask. Attention draws one for each pair of a query and a key that it multiplies.
@@ -204,6 +205,12 @@ double SimulatedBackend::matmul_seconds(const Op& op, double flops, bool batched
     if (machine_.device == Device::cpu) matmul_memory_.add(*matmul);
     const Precision precision = a.dtype == operand_type(precision_) ? precision_ : Precision::fp32;
     return flops / machine_.matmul_flops(precision, a.rows, a.cols, matmul->out.cols);
+  }
+  if (const auto* grouped = std::get_if<GroupedMatMul>(&op)) {
+    const bool is_plain = machine_.device == Device::cuda && cuda::why_no_grouped_kernel(*grouped) != nullptr;
+    const Index rows = ceil_div(grouped->routing.expected_rows, grouped->routing.experts.size());
+    return flops /
+           machine_.matmul_flops(is_plain ? Precision::fp32 : precision_, rows, grouped->a.cols, grouped->out.cols);
   }
   if (const auto* convolution = std::get_if<Convolve>(&op)) {
     const Precision precision = convolves(operand_type(precision_)) ? precision_ : Precision::fp32;

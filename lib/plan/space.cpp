@@ -39,7 +39,7 @@ const LayoutKeys& layout_keys() {
   static const LayoutKeys keys{"tp_mode",       "tp_size",        "tp_depth",         "tp_grid",  "sequence_parallel",
                                "pp_size",       "pp_schedule",    "num_microbatches", "sep_size", "virtual_pp_size",
                                "sharding_size", "sharding_stage", "sep_mode",         "dp_size",  "topo_order",
-                               "recompute",     "keep_gathered"};
+                               "recompute",     "keep_gathered",  "ep_size"};
   return keys;
 }
 
@@ -76,6 +76,7 @@ Space::Space(const Config& config, int ranks, const LayoutKeys& fixed)
       fixed_(fixed),
       ranks_(ranks),
       tokens_(model_of(config).stream(config).tokens),
+      experts_(model_of(config).expert_layers(config) > 0 ? config.model.num_experts : 1),
       divisors_(divisors(ranks)) {}
 
 std::vector<MeshChoice> Space::seeds() const {
@@ -90,6 +91,8 @@ std::vector<MeshChoice> Space::seeds() const {
       for (MeshChoice choice : {meshes.front(), meshes[meshes.size() / 2], meshes.back()}) {
         seeds.push_back(normalised(choice.keeping({.inputs = true, .weights = true})));  // sends the least
         choice.stage = 3;
+        if (!is_fixed("ep_size"))
+          choice.ep = static_cast<int>(std::gcd(experts_, choice[Axis::dp] * choice[Axis::sharding]));
         seeds.push_back(normalised(choice));  // holds the least
       }
     }
@@ -102,6 +105,7 @@ std::vector<MeshChoice> Space::neighbours(const MeshChoice& choice) const {
   const auto add = [&](const auto& change) {
     MeshChoice other = choice;
     change(other);
+    if (!is_fixed("ep_size")) other.ep = std::gcd(other.ep, other[Axis::dp] * other[Axis::sharding]);
     if (allows(other)) found.push_back(normalised(other));
   };
   for (std::size_t from = 0; from < kAxisCount; ++from) {
@@ -117,6 +121,9 @@ std::vector<MeshChoice> Space::neighbours(const MeshChoice& choice) const {
     }
   }
   for (std::size_t mode = 0; mode < modes().size(); ++mode) add([&](MeshChoice& other) { other.mode = mode; });
+  for (const int ep : divisors_) {
+    if (ep != choice.ep && ep <= experts_) add([&](MeshChoice& other) { other.ep = ep; });
+  }
   for (const Index stage : {1, 2, 3}) add([&](MeshChoice& other) { other.stage = stage; });
   for (const SepMode mode : {SepMode::all_to_all, SepMode::ring_attn}) add([&](MeshChoice& o) { o.sep_mode = mode; });
   add([](MeshChoice& other) { other.sharding_first = !other.sharding_first; });
@@ -174,6 +181,7 @@ Config Space::config_of(const MeshChoice& choice, const std::optional<Tuning>& t
   parallel.sharding_stage = choice.stage;
   parallel.sep_size = choice[Axis::sep];
   parallel.sep_mode = choice.sep_mode;
+  parallel.ep_size = choice.ep;
   parallel.keep_gathered = {choice.keeps_inputs, choice.keeps_weights};
   if (!is_fixed("topo_order")) parallel.topo_order = ParallelConfig{}.topo_order;
   if (choice.sharding_first) parallel.topo_order = values::TopoOrder::named().names.at(1).second;
@@ -206,7 +214,9 @@ std::optional<MeshChoice> Space::seed(std::size_t mode, int tp, int pp) const {
     for (const int sep : sizes_for("sep_size", given_.sep_size, ranks_ / tp / pp)) {
       const int data = ranks_ / tp / pp / sep;
       for (const int dp : sizes_for("dp_size", given_.dp_size.value_or(1), data)) {
-        const MeshChoice choice{mode, {pp, dp, data / dp, sep, grid[0], grid[1], grid[2]}};
+        const MeshChoice choice{mode,
+                                {pp, dp, data / dp, sep, grid[0], grid[1], grid[2]},
+                                is_fixed("ep_size") ? static_cast<int>(given_.ep_size) : 1};
         if (allows(choice)) return choice;
       }
     }
@@ -241,7 +251,8 @@ bool Space::allows(const MeshChoice& choice) const {
 bool Space::has_fixed_sizes(const MeshChoice& choice) const {
   return agrees("pp_size", given_.pp_size, choice[Axis::pp]) && agrees("dp_size", given_.dp_size, choice[Axis::dp]) &&
          agrees("sharding_size", given_.sharding_size, choice[Axis::sharding]) &&
-         agrees("sep_size", given_.sep_size, choice[Axis::sep]) && agrees("tp_size", given_.tp_size, choice.tp());
+         agrees("sep_size", given_.sep_size, choice[Axis::sep]) && agrees("tp_size", given_.tp_size, choice.tp()) &&
+         agrees("ep_size", given_.ep_size, choice.ep) && choice[Axis::dp] * choice[Axis::sharding] % choice.ep == 0;
 }
 
 bool Space::has_fixed_mode(const MeshChoice& choice) const {
@@ -275,6 +286,7 @@ bool Space::suits_model(const MeshChoice& choice) const {
 bool Space::is_worth_offering(const MeshChoice& choice) const {
   if (!is_fixed("tp_size") && std::ranges::max(choice.grid()) > kLongestAxis) return false;
   if (!is_fixed("sep_size") && choice[Axis::sep] > kLongestAxis) return false;
+  if (!is_fixed("ep_size") && choice.ep > experts_) return false;
   const bool asks_for_mode = is_fixed("tp_mode") || is_fixed("tp_grid") || is_fixed("tp_depth");
   if (!asks_for_mode) return is_simplest(choice);
   // A mode that was asked for must split something, unless its size leaves the search no say.

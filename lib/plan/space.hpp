@@ -32,6 +32,7 @@ struct Tuning {
 struct MeshChoice {
   std::size_t mode = 0;  // its index in `modes()`
   Mesh::Sizes sizes{};
+  int ep = 1;
   Index stage = 1;  // of ZeRO
   SepMode sep_mode = SepMode::all_to_all;
   bool sharding_first = false;
@@ -117,7 +118,8 @@ class Space {
   const ParallelConfig& given_;
   const LayoutKeys& fixed_;
   int ranks_;
-  Index tokens_;  // of a sample
+  Index tokens_;   // of a sample
+  Index experts_;  // of a layer, or 1
   std::vector<int> divisors_;
 };
 

@@ -45,37 +45,58 @@ std::string targets_of(const std::vector<Run>& runs) {
   return std::ranges::any_of(runs, counts_images) ? "images or tokens" : "tokens";
 }
 
-Html summary_row(const Run& run, std::size_t index) {
+// What the runs' evaluations score, if they are language models' and agree on it.
+std::string split_of(const std::vector<Run>& runs) {
+  const auto all_score = [&](const char* split) {
+    return has_language_model(runs) &&
+           std::ranges::all_of(runs, [&](const Run& run) { return run.history.split == split; });
+  };
+  return all_score("val") ? "Validation" : all_score("test") ? "Test" : "Evaluation";
+}
+
+// A language model is judged by its loss, and a classifier by its accuracy.
+std::vector<std::pair<std::string, std::string>> scores_of(const History& history, const std::vector<Run>& runs) {
+  const auto step = [](double number) { return format_count(std::llround(number)); };
+  const auto percent = [](double value) { return fmt::format("{:.2f}%", value); };
+  const std::string split = split_of(runs) == "Evaluation" ? "eval" : lower_case(split_of(runs));
+  const std::pair accuracy{split + " accuracy", percent(history.last_accuracy.value_or(0))};
+  if (!has_language_model(runs))
+    return {accuracy, {"best", percent(history.best_accuracy)}, {"at step", step(history.best_step)}};
+  return {
+      {split + " loss", fmt::format("{:.4f}", history.last_test_loss)},
+      {"best", fmt::format("{:.4f}", history.best_loss)},
+      {"at step", step(history.best_loss_step)},
+      accuracy,
+      {split + " perplexity", history.last_perplexity ? fmt::format("{:.2f}", *history.last_perplexity) : kUnknown}};
+}
+
+Html summary_row(const std::vector<Run>& runs, std::size_t index) {
+  const Run& run = runs[index];
   const History& history = run.history;
   const auto [step, targets, seconds] = history.end;
   const auto count = [](double number) { return format_count(std::llround(number)); };
-  const auto percent = [&](double value) { return history.last_accuracy ? fmt::format("{:.2f}%", value) : kUnknown; };
   std::string steps = count(step);
   if (!run.finished) steps += run.cluster ? " of " + format_count(run.cluster->last_step) : " so far";
   Html row = html(R"(<tr><td><label title="{}"><input type="checkbox" id="run{}" checked>{}</label><td>{})", run.folder,
                   index, swatch(colour(index), run.name), run.cluster ? layout_of(*run.cluster) : kUnknown);
   for (const std::string& cell : {run.cluster ? format_count(run.cluster->parameters) : kUnknown, steps,
                                   format_duration(seconds), seconds > 0 ? count(targets / seconds) : kUnknown,
-                                  seconds > 0 ? fmt::format("{:.4f}", history.loss.points().back().value) : kUnknown,
-                                  percent(history.last_accuracy.value_or(0)), percent(history.best_accuracy),
-                                  history.last_accuracy ? count(history.best_step) : kUnknown}) {
+                                  seconds > 0 ? fmt::format("{:.4f}", history.loss.points().back().value) : kUnknown}) {
     row += html(R"(<td class="number">{})", cell);
   }
+  for (const auto& [name, score] : scores_of(history, runs))
+    row += html(R"(<td class="number">{})", history.last_accuracy ? score : kUnknown);
   return row;
 }
 
 Html summary(const std::vector<Run>& runs) {
   Html rows = html("<tr><th>run<th>layout");
-  std::vector<std::string> names{"parameters",    "steps",         "training time", targets_of(runs) + "/s",
-                                 "training loss", "eval accuracy", "best",          "at step"};
-  const bool with_perplexity = has_language_model(runs);
-  if (with_perplexity) names.emplace_back("eval perplexity");
+  std::vector<std::string> names{"parameters", "steps", "training time", targets_of(runs) + "/s", "training loss"};
+  for (const auto& [name, score] : scores_of({}, runs)) names.push_back(name);
   for (const std::string& name : names) rows += html(R"(<th class="number">{})", name);
   Html problems;
   for (std::size_t i = 0; i < runs.size(); ++i) {
-    rows += summary_row(runs[i], i);
-    if (const std::optional<double> perplexity = runs[i].history.last_perplexity; with_perplexity)
-      rows += html(R"(<td class="number">{})", perplexity ? fmt::format("{:.2f}", *perplexity) : kUnknown);
+    rows += summary_row(runs, i);
     for (const std::string& problem : runs[i].problems) problems += html(R"(<p class="problem">{}</p>)", problem);
   }
   return html("<div class=\"card\"><table id=\"runs\">{}</table></div>{}\n", rows, problems);
@@ -92,13 +113,20 @@ Html curves(const std::vector<Run>& runs) {
   const std::string targets = targets_of(runs);
   const std::string speed = static_cast<char>(std::toupper(targets[0])) + targets.substr(1) + " a second";
   std::vector<Kind> kinds{{"Training loss", &History::loss, Unit::number, false},
-                          {"Evaluation accuracy", &History::accuracy, Unit::percent, false},
-                          {"Evaluation loss", &History::test_loss, Unit::number, false},
+                          {split_of(runs) + " accuracy", &History::accuracy, Unit::percent, false},
+                          {split_of(runs) + " loss", &History::test_loss, Unit::number, false},
                           {speed, &History::speed, Unit::number, true},
                           {"Learning rate", &History::lr, Unit::number, true},
                           {"Gradient norm", &History::grad_norm, Unit::number, true}};
-  if (has_language_model(runs))
-    kinds.insert(kinds.begin() + 1, {"Evaluation perplexity", &History::perplexity, Unit::number, false});
+  if (has_language_model(runs)) {
+    std::swap(kinds[1], kinds[2]);
+    kinds.insert(kinds.begin() + 2, {split_of(runs) + " perplexity", &History::perplexity, Unit::number, false});
+  }
+  if (std::ranges::any_of(runs, [](const Run& run) { return !run.history.loads.empty(); })) {
+    kinds.insert(kinds.end(), {{"Balancing loss", &History::balancing_loss, Unit::number, true},
+                               {"Least load of an expert, over the mean", &History::least_load, Unit::number, true},
+                               {"Most load of an expert, over the mean", &History::most_load, Unit::number, true}});
+  }
   const std::array<std::pair<std::string, Unit>, 3> clocks{
       {{"steps", Unit::number}, {targets, Unit::number}, {"training time", Unit::seconds}}};
   Html picks;
@@ -162,8 +190,44 @@ Html configs(const std::vector<Run>& runs) {
       alone ? "from the defaults" : "between the configs", settings_table(columns, differs), all);
 }
 
+Html load_table(const History& history) {
+  Html rows = html(R"(<tr><th>layer<th class="number">least<th class="number">most)");
+  for (const auto& [layer, load] : history.loads)
+    rows += html(R"(<tr><td>{}<td class="number">{:.2f}<td class="number">{:.2f})", layer, load[0], load[1]);
+  return html("<table>{}</table>", rows);
+}
+
+// Each prompt, and what followed it at a few of the evaluations, with the first and the last among them.
+Html sample_table(const History& history) {
+  constexpr Index kMostSteps = 6;
+  const auto lines = [](const std::string& text) {
+    Html block;
+    for (std::size_t begin = 0, end = 0; end != std::string::npos; begin = end + 1) {
+      end = text.find('\n', begin);
+      block += html("{}<br>", text.substr(begin, end - begin));
+    }
+    return html(R"(<td style="white-space: pre-wrap; overflow-wrap: anywhere"><bdi>{}</bdi>)", block);
+  };
+  const auto& newest = history.samples.rbegin()->second;
+  const Index last = std::ssize(history.samples) - 1;
+  Html rows;
+  for (std::size_t i = 0; i < newest.size(); ++i) {
+    rows += html("<tr><th>prompt{}", lines(newest[i][0]));
+    for (Index place = 0; const auto& [step, samples] : history.samples) {
+      const bool is_shown = place == last || place % ceil_div(last + 1, kMostSteps) == 0;
+      if (is_shown && i < samples.size() && samples[i][0] == newest[i][0])
+        rows += html("<tr><td>step {}{}", format_count(step), lines(samples[i][1]));
+      ++place;
+    }
+  }
+  return html("<table>{}</table>", rows);
+}
+
 Html run_section(const Run& run, std::size_t index) {
   Html figures;
+  if (!run.history.samples.empty()) figures += figure("What the model writes", sample_table(run.history), "wide");
+  if (!run.history.loads.empty())
+    figures += figure("Load of each layer's experts in the last step, over the mean", load_table(run.history));
   if (const auto& cluster = run.cluster) {
     figures += figure("Mesh", draw_mesh(*cluster));
     figures += figure("Memory of each rank", draw_memory(*cluster));

@@ -51,8 +51,18 @@ void add_line(History& history, const Json& line) {
   const auto step = static_cast<double>(whole(line.at("step")));
   const double loss = real(line.at("loss"));
   if (line.at("event") == "eval") {
+    std::vector<std::array<std::string, 2>> samples;
+    for (const Json& sample : line.value("samples", Json::array()))
+      samples.push_back({sample.at("prompt"), sample.at("text")});
+    const std::string split = line.value("split", "");
+    const bool is_first = !history.last_accuracy;
     history.last_accuracy = 100 * real(line.at("accuracy"));
-    if (history.best_step == 0 || *history.last_accuracy > history.best_accuracy) history.best_step = step;
+    history.split = split;
+    if (!samples.empty()) history.samples[std::llround(step)] = std::move(samples);
+    history.last_test_loss = loss;
+    if (is_first || loss < history.best_loss)
+      std::tie(history.best_loss, history.best_loss_step) = std::tie(loss, step);
+    if (is_first || *history.last_accuracy > history.best_accuracy) history.best_step = step;
     history.best_accuracy = std::max(history.best_accuracy, *history.last_accuracy);
     history.accuracy.add({step, history.end[1], history.end[2]}, *history.last_accuracy);
     history.last_perplexity = perplexity_of(line);
@@ -65,12 +75,24 @@ void add_line(History& history, const Json& line) {
   const bool counts_tokens = line.contains("tokens");
   const auto targets = static_cast<double>(whole(line.at(counts_tokens ? "tokens" : "images")));
   const double seconds = std::clamp(real(line.at("seconds")), 1e-9, 1e9);
+  std::map<Index, std::array<double, 2>> loads;
+  const Json layers = line.value("expert_load", Json::object());
+  for (const auto& [layer, load] : layers.items())
+    loads[std::stol(layer)] = {real(load.at("least")), real(load.at("most"))};
+  const double balancing_loss = real(line.value("balancing_loss", Json(0)));
   history.counts_tokens = counts_tokens;
   history.end = {step, history.end[1] + targets, history.end[2] + seconds};
   history.loss.add(history.end, loss);
   history.grad_norm.add(history.end, grad_norm);
   history.lr.add(history.end, lr);
   history.speed.add(history.end, targets / seconds);
+  if (loads.empty()) return;
+  std::array<double, 2> all = loads.begin()->second;
+  for (const auto& [layer, load] : loads) all = {std::min(all[0], load[0]), std::max(all[1], load[1])};
+  history.balancing_loss.add(history.end, balancing_loss);
+  history.least_load.add(history.end, all[0]);
+  history.most_load.add(history.end, all[1]);
+  history.loads = std::move(loads);
 }
 
 // A last line without its line end is still being written, or was cut short by a kill.

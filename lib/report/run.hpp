@@ -21,12 +21,21 @@ struct History {
   Series test_loss;
   Series accuracy;  // percent
   Series perplexity;
+  Series balancing_loss;
+  Series least_load;  // of any layer's expert, over the mean
+  Series most_load;
+  std::map<Index, std::array<double, 2>> loads;                      // the last step's least and most, by layer
+  std::map<Index, std::vector<std::array<std::string, 2>>> samples;  // prompts and texts, by step
+  std::string split;                                                 // that is evaluated
   Clocks end{};
   bool counts_tokens = false;  // as its targets, in place of images
   std::optional<double> last_perplexity;
   std::optional<double> last_accuracy;
   double best_accuracy = 0;
   double best_step = 0;  // the first that has it
+  double last_test_loss = 0;
+  double best_loss = 0;
+  double best_loss_step = 0;
 };
 
 struct Rank {

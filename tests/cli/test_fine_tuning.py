@@ -3,7 +3,6 @@
 import json
 import math
 import shutil
-import shutil
 
 from harness import Case, list_checkpoints, read_metrics, read_model, read_tree
 from test_pretrained import read_json, read_tensors

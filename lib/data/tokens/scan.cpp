@@ -19,7 +19,7 @@ void check_indexes(const std::vector<TokenFile>& files, const World& world) {
 // Reading the tokens of these bytes as a batch does names the first one that is outside the vocabulary.
 void read_again(const TokenFile& file, Range bytes, const Vocabulary& vocabulary) {
   const Index first = std::max<Index>(bytes.begin - file.offset, 0) / file.width;
-  std::vector<Index> tokens((bytes.end - file.offset) / file.width - first);
+  std::vector<Index> tokens(std::min(file.tokens, (bytes.end - file.offset) / file.width) - first);
   join_files({file}).read(first, tokens, vocabulary);
 }
 

@@ -4,6 +4,7 @@
 
 #include "lib/base/units.hpp"
 #include "lib/data/tokens/batches.hpp"
+#include "lib/data/tokens/conversations.hpp"
 #include "lib/data/tokens/scan.hpp"
 #include "lib/data/tokens/survey.hpp"
 #include "lib/data/tokens/tokenizer.hpp"
@@ -87,8 +88,16 @@ TokenSplits open_files(const Config& config, const DataRequest& request, const W
                    join_files(scored, files),
                    {.files = files, .scored = survey.scored, .tokenizer = std::move(survey.tokenizer)}};
   for (const TokenFile& file : scored) data.listing.scored_files.push_back(file.path);
-  if (scored.empty()) hold_out(data, config.data.val_fraction);
-  require_enough(data, config, request.phase);
+  data.end_token = survey.end_token;
+  if (survey.files[0].conversations > 0) {
+    world.run_or_fail_on_all_ranks([&] { pack_conversations(data, survey, config, request); });
+  } else {
+    if (scored.empty()) hold_out(data, config.data.val_fraction);
+    require_enough(data, config, request.phase);
+    if (config.data.isolate_documents == true && data.end_token < 0)
+      throw InputError(config.quote("data.isolate_documents") +
+                       ", but the data has no tokenizer with an end token, which tells where a document ends");
+  }
   if (survey.vocabulary > 0) settle(data.listing, "model.vocab_size", survey.vocabulary, survey.vocabulary_origin);
   check_content(survey, config, request, world, data.listing);
 
@@ -97,7 +106,7 @@ TokenSplits open_files(const Config& config, const DataRequest& request, const W
     words.insert(words.end(), {static_cast<Index>(survey.splits[i]), survey.files[i].tokens, survey.files[i].width});
   data.listing.checksum = checksum(std::as_bytes(std::span(words)));
   if (request.phase == Phase::training && !request.is_own && world.rank() == 0 && data.listing.tokenizer.empty())
-    data.listing.summary = "; the model will have no tokenizer, unless data.tokenizer names one";
+    data.listing.summary += "; the model will have no tokenizer, unless data.tokenizer names one";
   return data;
 }
 
@@ -114,6 +123,7 @@ void fit_batch_to(TokenSplits& data, const Config& config) {
 
 TokenSplits open_tokens(const Config& config, const DataRequest& request, const World& world) {
   TokenSplits data = is_generated(config, world) ? generate(config) : open_files(config, request, world);
+  if (data.test_samples) return data;
   const char* scored = data.listing.scored == DataSplit::val ? "validation" : "test";
   std::string sizes = fmt::format("{} {} tokens", format_count(data.test.size()), scored);
   if (request.phase == Phase::training) sizes.insert(0, format_count(data.train.size()) + " training and ");

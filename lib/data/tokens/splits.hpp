@@ -2,6 +2,7 @@
 #pragma once
 
 #include "lib/data/task.hpp"
+#include "lib/data/tokens/packing.hpp"
 #include "lib/data/tokens/stream.hpp"
 
 namespace vit {
@@ -10,6 +11,9 @@ struct TokenSplits {
   TokenStream train;
   TokenStream test;  // what an evaluation scores
   Listing listing;
+  std::shared_ptr<const PackedSamples> train_samples;  // these two are null for plain text
+  std::shared_ptr<const PackedSamples> test_samples;
+  Index end_token = 0;  // of a plain document. Generated tokens take this one
 };
 
 // As Task::open. Each split that is needed fills a batch.

@@ -21,12 +21,12 @@ class JoinedFiles final : public TokenSource {
 
   Index size() const { return starts_.back(); }
 
-  void read(Index first, std::span<Index> into) const override {
+  void read(Index first, std::span<Index> into, Field field) const override {
     while (!into.empty()) {
       const Index file = file_at(first);
       const Index count = std::min(std::ssize(into), starts_[file + 1] - first);
       const std::shared_ptr<const File> opened = open(file);
-      files_[file].read(*opened, first - starts_[file], into.first(count));
+      files_[file].read(*opened, first - starts_[file], into.first(count), field);
       if (listed_)
         listed_->require_unchanged(
             std::ranges::lower_bound(listed_->paths(), opened->path()) - listed_->paths().begin(), *opened);
@@ -65,7 +65,7 @@ class Counting final : public TokenSource {
  public:
   explicit Counting(Index vocabulary) : vocabulary_(vocabulary), letters_(std::min<Index>(vocabulary, 256)) {}
 
-  void read(Index first, std::span<Index> into) const override {
+  void read(Index first, std::span<Index> into, Field /*field*/) const override {
     for (Index position = first; Index & token : into) {
       const Index start = pick(kStarts.draw(0, position / kRun)[0], letters_);
       token = (start + position++ % kRun) % letters_ * vocabulary_ / letters_;
@@ -85,7 +85,7 @@ class Counting final : public TokenSource {
 }  // namespace
 
 void TokenStream::read(Index first, std::span<Index> into, const Vocabulary& vocabulary) const {
-  source->read(range.begin + first, into);
+  source->read(range.begin + first, into, Field::token);
   const auto outside = std::ranges::find_if(into, [&](Index token) { return token < 0 || token >= vocabulary.size; });
   if (outside == into.end()) return;
   throw InputError(fmt::format("{} is {}, which is outside the vocabulary; {}",

@@ -14,7 +14,7 @@ namespace vit {
 // Safe from several threads.
 class TokenSource : public Interface {
  public:
-  virtual void read(Index first, std::span<Index> into) const = 0;
+  virtual void read(Index first, std::span<Index> into, Field field) const = 0;
   virtual std::string place(Index position) const = 0;  // for messages, such as "a.bin: token 7, at byte 14,"
 };
 

@@ -130,6 +130,12 @@ Survey look_at_files(const Config& config, const DataRequest& request) {
   assign_splits(corpus, config, request, survey);
   for (const auto& file : corpus.files) survey.files.push_back(inspect_token_file(file.first, config.data.token_bits));
 
+  for (const TokenFile& file : survey.files) {
+    if ((file.conversations > 0) == (survey.files[0].conversations > 0)) continue;
+    throw InputError(
+        fmt::format("only one of {} and {} holds conversations, and a run takes either those or plain text",
+                    survey.files[0].path, file.path));
+  }
   const Tokenizer of_model = request.model.folder.empty() ? Tokenizer() : Tokenizer::read(request.model.folder);
   const Tokenizer of_data = corpus.is_text ? tokenizer_of_text(config, request, of_model)
                                            : tokenizer_of_tokens(corpus, config, request, survey.files[0]);
@@ -137,7 +143,9 @@ Survey look_at_files(const Config& config, const DataRequest& request) {
     require_plausible(corpus, survey, of_model, config.model.vocab_size.value_or(0));
   if (request.is_own && request.phase == Phase::training && !request.model.folder.empty())
     require_tokenizer_of_run(config, of_model);
-  survey.tokenizer = of_data.joined_with(of_model).files();
+  const Tokenizer joined = of_data.joined_with(of_model);
+  survey.tokenizer = joined.files();
+  survey.end_token = joined.special_token("eos_token").value_or(-1);
 
   // The model's tables grow for tokens that were added to its tokenizer.
   survey.vocabulary_origin = corpus.is_text ? "the bytes of " + path : "the tokenizer of " + of_data.origin();
@@ -161,8 +169,8 @@ std::vector<TokenFile> Survey::files_of(DataSplit split) const {
   return some;
 }
 
-NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(TokenFile, path, offset, tokens, width, is_signed, sequences)
-NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Survey, files, splits, scored, vocabulary, vocabulary_origin)
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(TokenFile, path, offset, tokens, width, is_signed, sequences, conversations)
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Survey, files, splits, scored, vocabulary, vocabulary_origin, end_token)
 
 Survey survey_corpus(const Config& config, const DataRequest& request, const World& world) {
   Survey own;

@@ -12,7 +12,8 @@ struct Survey {
   DataSplit scored = DataSplit::val;
   Index vocabulary = 0;  // that the data asks for, or 0 if the config's stands or only the tokens can tell
   std::string vocabulary_origin;
-  FileTexts tokenizer;  // on rank 0 alone
+  Index end_token = -1;  // of a document, if the tokenizer has one
+  FileTexts tokenizer;   // on rank 0 alone
 
   std::vector<TokenFile> files_of(DataSplit split) const;
 };

@@ -6,6 +6,7 @@
 
 #include "lib/data/tokens/batches.hpp"
 #include "lib/data/tokens/splits.hpp"
+#include "lib/data/tokens/tokenizer.hpp"
 
 namespace vit {
 namespace {
@@ -13,12 +14,22 @@ namespace {
 class TokenData final : public Data {
  public:
   TokenData(TokenSplits splits, Vocabulary vocabulary)
-      : Data(std::move(splits.listing)), splits_{splits.train, splits.test}, vocabulary_(std::move(vocabulary)) {}
+      : Data(std::move(splits.listing)),
+        splits_{splits.train, splits.test, {}, splits.train_samples, splits.test_samples, splits.end_token},
+        vocabulary_(std::move(vocabulary)) {}
 
   const TokenSplits& splits() const { return splits_; }
 
   std::unique_ptr<BatchSource> batches(const Config& config, Phase phase, Index /*threads*/) const override {
-    return token_batches(phase == Phase::training ? splits_.train : splits_.test, vocabulary_, config, phase);
+    return token_batches(splits_, vocabulary_, config, phase);
+  }
+
+  std::vector<Tokens> prompts(const Config& config) const override {
+    return held_out_prompts(splits_, vocabulary_, config);
+  }
+
+  std::function<std::string(const Tokens&)> decoder(const FileTexts& files) const override {
+    return [tokenizer = Tokenizer(files, "the model")](const Tokens& tokens) { return tokenizer.decode(tokens); };
   }
 
   std::vector<std::string> check(const World& /*world*/, Index /*threads*/) const override { return {}; }  // `open` has
@@ -31,7 +42,9 @@ class TokenData final : public Data {
 class NextTokenPrediction final : public Task {
  public:
   Words words() const override { return {"sequence", "tokens", nullptr}; }
-  BatchShape batch_shape(const Config& /*config*/) const override { return {.target_per_token = true}; }
+  BatchShape batch_shape(const Config& config) const override {
+    return {.target_per_token = true, .has_positions = config.data.isolate_documents == true};
+  }
   Figures figures(double loss) const override { return {{"perplexity", std::exp(loss)}}; }
 
   std::shared_ptr<const Data> open(const Config& config, const DataRequest& request,

@@ -9,6 +9,7 @@
 #include <cstring>
 #include <limits>
 #include <sstream>
+#include <utility>
 #include <vector>
 
 #include "lib/base/extent.hpp"
@@ -25,6 +26,8 @@ static_assert(std::endian::native == std::endian::little, "token files are read 
 constexpr Range kStart{0, 4096};  // the bytes that tell a file's kind
 constexpr Index kIndexHeader = 34;
 constexpr Index kLlmcHeader = 1024;
+constexpr Index kChatsHeader = 32;
+constexpr std::uint32_t kTargetBit = 1U << 31U;
 
 template <class Number>
 Number number_at(std::string_view bytes, Index offset) {
@@ -39,10 +42,10 @@ void widen(std::string_view bytes, std::span<Index> into) {
 }
 
 template <class Number>
-Index largest_of(std::string_view bytes) {
+Index largest_of(std::string_view bytes, Number mask = std::numeric_limits<Number>::max()) {
   Number largest = 0;
   for (Index at = 0; at + Index{sizeof(Number)} <= std::ssize(bytes); at += sizeof(Number))
-    largest = std::max(largest, number_at<Number>(bytes, at));
+    largest = std::max<Number>(largest, number_at<Number>(bytes, at) & mask);
   return static_cast<Index>(std::min<std::uint64_t>(largest, std::numeric_limits<std::uint32_t>::max()));
 }
 
@@ -124,6 +127,23 @@ TokenFile inspect_llmc(const Extent& file, std::string_view header) {
                             counted(data.tokens, "token"), end));
   }
   return data;
+}
+
+TokenFile inspect_conversations(const Extent& file, std::string_view header) {
+  if (file.size() < kChatsHeader) file.refuse(fmt::format("the file is cut short, at byte {}", file.size()));
+  if (const auto version = number_at<std::uint64_t>(header, 8); version != 1)
+    file.refuse(fmt::format("its conversations have the version {}, and only version 1 is known", version));
+  const auto count = number_at<std::uint64_t>(header, 16);
+  const auto tokens = number_at<std::uint64_t>(header, 24);
+  const auto room = static_cast<std::uint64_t>(file.size() - kChatsHeader);
+  if (count == 0 || count > room / 8 || tokens > room / 4 || 8 * count + 4 * tokens != room)
+    file.refuse(fmt::format("the file ends at byte {}, but its header counts {} conversations and {} tokens",
+                            file.size(), count, tokens));
+  return {.path = file.name,
+          .offset = kChatsHeader,
+          .tokens = static_cast<Index>(tokens),
+          .width = 4,
+          .conversations = static_cast<Index>(count)};
 }
 
 // Its header is a Python literal, such as {'descr': '<u2', 'fortran_order': False, 'shape': (3, 1024), }.
@@ -215,9 +235,14 @@ TokenFile inspect_text(const Extent& file, std::string_view start) {
 
 }  // namespace
 
-void TokenFile::read(const File& file, Index first, std::span<Index> into) const {
+void TokenFile::read(const File& file, Index first, std::span<Index> into, Field field) const {
   std::string bytes(into.size() * width, '\0');
   file.read(byte_of(first), bytes.data(), std::ssize(bytes));
+  if (conversations > 0) {
+    widen<std::uint32_t>(bytes, into);
+    for (Index& word : into) word = field == Field::mark ? word / kTargetBit : word % kTargetBit;
+    return;
+  }
   switch (width) {
     case 1: return is_signed ? widen<std::int8_t>(bytes, into) : widen<std::uint8_t>(bytes, into);
     case 2: return is_signed ? widen<std::int16_t>(bytes, into) : widen<std::uint16_t>(bytes, into);
@@ -226,12 +251,29 @@ void TokenFile::read(const File& file, Index first, std::span<Index> into) const
   }
 }
 
+std::vector<Conversation> TokenFile::list_conversations(Index start) const {
+  const Extent file = Extent::open(path);
+  std::vector<std::array<std::uint32_t, 2>> table(conversations);
+  file.read(byte_of(tokens), table.data(), 8 * conversations);
+  std::vector<Conversation> list;
+  Index end = start;
+  for (const auto& [length, targets] : table) {
+    if (targets >= length)
+      file.refuse(fmt::format("conversation {} has {} tokens and {} targets", list.size(), length, targets));
+    list.push_back({std::exchange(end, end + length), length, targets});
+  }
+  if (end - start != tokens)
+    file.refuse(fmt::format("its conversations have {} tokens, and its header counts {}", end - start, tokens));
+  return list;
+}
+
 Index TokenFile::largest_token(Index start, std::string_view bytes) const {
+  bytes = bytes.substr(0, std::max<Index>(byte_of(tokens) - start, 0));
   bytes.remove_prefix(std::clamp<Index>(offset - start, 0, std::ssize(bytes)));
   switch (width) {
     case 1: return largest_of<std::uint8_t>(bytes);
     case 2: return largest_of<std::uint16_t>(bytes);
-    case 4: return largest_of<std::uint32_t>(bytes);
+    case 4: return largest_of<std::uint32_t>(bytes, conversations > 0 ? ~kTargetBit : ~0U);
     default: return largest_of<std::uint64_t>(bytes);
   }
 }
@@ -263,6 +305,7 @@ TokenFile inspect_token_file(const std::string& path, std::optional<Index> bits)
   const Extent file = Extent::open(path);
   const std::string start = file.text(kStart);
   if (is_text_file(path)) return inspect_text(file, start);
+  if (start.starts_with("VITCHATS")) return inspect_conversations(file, start);
   if (start.starts_with("\x93NUMPY")) return inspect_numpy(file, start);
   if (stamp_of(index_path(path))) return inspect_megatron(file, Extent::open(index_path(path)));
   return is_from_llmc(start) ? inspect_llmc(file, start) : inspect_bare(file, start, bits);

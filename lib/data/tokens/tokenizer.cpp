@@ -2,6 +2,8 @@
 
 #include <fmt/format.h>
 
+#include <bit>
+#include <charconv>
 #include <filesystem>
 #include <nlohmann/json.hpp>
 
@@ -18,6 +20,7 @@ using Json = nlohmann::json;
 constexpr Index kLargestFile = Index{1} << 28U;
 constexpr const char* kSettings = "tokenizer_config.json";
 constexpr const char* kSentencePiece = "tokenizer.model";
+constexpr std::string_view kSpaceMark = "\u2581";
 constexpr const char* kPlainClass = "PreTrainedTokenizerFast";  // which runs tokenizer.json as it is
 
 // It is empty if there is no such file.
@@ -59,6 +62,9 @@ Tokenizer::Tokenizer(FileTexts files, std::string origin) : files_(std::move(fil
     return;
   }
   const Json json = parse(files_, kTokenizerJson, origin_);
+  const std::string decoder = member(json, "decoder").dump();
+  spells_bytes_ = decoder.find("ByteLevel") != std::string::npos;
+  marks_spaces_ = decoder.find(kSpaceMark) != std::string::npos;
   const Json& vocabulary = member(member(json, "model"), "vocab");
   if (!vocabulary.is_structured() || vocabulary.empty())
     throw InputError(origin_ + ": the tokenizer has no model.vocab");
@@ -142,6 +148,30 @@ std::optional<Index> Tokenizer::special_token(const std::string& role) const {
     if (token->second == wanted) return token->first;
   }
   return std::nullopt;
+}
+
+std::string Tokenizer::decode(std::span<const std::int32_t> tokens) const {
+  static const Json bytes = byte_vocabulary();
+  std::string text;
+  for (const Index token : tokens) {
+    const std::string piece = tokens_.contains(token) ? tokens_.at(token) : fmt::format("<{}>", token);
+    if (!spells_bytes_ && !marks_spaces_) {
+      text += (text.empty() ? "" : " ") + piece;
+    } else if (unsigned byte = 0; marks_spaces_ && piece.size() == 6 && piece.starts_with("<0x") &&
+                                  std::from_chars(&piece[3], &piece[5], byte, 16).ec == std::errc()) {
+      text += static_cast<char>(byte);
+    } else {
+      for (std::size_t at = 0, size = 0; at < piece.size(); at += size) {
+        size = std::max(1, std::countl_one(static_cast<unsigned char>(piece[at])));
+        const std::string letter = piece.substr(at, size);
+        const bool is_byte = spells_bytes_ && !added_.contains(token) && bytes.contains(letter);
+        text += is_byte                                 ? std::string(1, bytes[letter].get<char>())
+                : marks_spaces_ && letter == kSpaceMark ? " "
+                                                        : letter;
+      }
+    }
+  }
+  return text;
 }
 
 void Tokenizer::pin(std::optional<Index> last_token) {

@@ -1,9 +1,10 @@
-// What the trainer needs to know of Hugging Face's tokenizers. It never runs one.
+// What the trainer needs to know of Hugging Face's tokenizers. It never encodes text.
 #pragma once
 
 #include <map>
 #include <optional>
 #include <set>
+#include <span>
 #include <string>
 
 #include "lib/data/listing.hpp"
@@ -37,6 +38,8 @@ class Tokenizer {
   bool gives_bytes() const;
   std::optional<Index> special_token(const std::string& role) const;  // such as "eos_token"
 
+  std::string decode(std::span<const std::int32_t> tokens) const;  // for people to read. It need not be UTF-8
+
   // Makes it load as it is in any model's folder, where transformers would fill the gaps from that model's family.
   // `last_token` ends the data, so it is the end token if it is a special one and no other is named.
   void pin(std::optional<Index> last_token);
@@ -51,6 +54,8 @@ class Tokenizer {
 
   FileTexts files_;
   std::string origin_;
+  bool spells_bytes_ = true;   // as GPT-2 does
+  bool marks_spaces_ = false;  // as SentencePiece does. With neither, tokens are words
   std::map<Index, std::string> tokens_;
   std::set<Index> added_;  // the special tokens, and others that were added after it was trained
 };

@@ -13,8 +13,6 @@
 namespace vit {
 namespace {
 
-constexpr const char* kHead = "lm_head.weight";
-
 Index vocabulary(const Config& config) { return config.model.vocab_size.value_or(kByteVocabulary); }
 
 // Tokens that `stored` lacks start at the mean of its own, so that the model at first gives them little probability.
@@ -60,7 +58,11 @@ std::vector<std::string> CausalLm::language_keys() {
           "data.val_fraction",
           "data.augment",
           "data.tokenizer",
-          "data.token_bits"};
+          "data.token_bits",
+          "data.isolate_documents",
+          "data.long_conversations",
+          "train.sample_prompts",
+          "train.sample_tokens"};
 }
 
 void CausalLm::complete_with(Config& config, const std::map<std::string, std::string>& defaults) const {
@@ -98,8 +100,8 @@ TableSpec CausalLm::table(const Config& config, const std::string& name) {
 
 std::vector<LayerSpec> CausalLm::layers(const Config& config) const {
   const TokenEmbeddingSpec first = embedding(config);
-  const TokenHeadSpec last{first.stream, final_norm(config), first.table.tied ? first.table : table(config, kHead),
-                           config.train.label_smoothing};
+  const TokenHeadSpec last{first.stream, final_norm(config),
+                           first.table.tied ? first.table : table(config, kHeadTensor), config.train.label_smoothing};
   const double head_cost =
       static_cast<double>(config.model.hidden_size * vocabulary(config)) / block(config, 0).multiplications();
 
@@ -117,32 +119,43 @@ std::string CausalLm::size_note(const Config& config) const {
 
 FirstWeights CausalLm::open_first_weights(const Config& config, const StoredModel& from, const Listing& /*listing*/,
                                           Phase phase, const StageParameters& stages) const {
-  const std::shared_ptr<StoredWeights> weights = open_weights(from.folder, {backbone()});
+  const std::shared_ptr<StoredWeights> weights = open_weights(from.folder, tensor_names(), from.adapter);
+  const std::string base = from.adapter ? from.adapter->base : from.folder;
   const std::string table = embedding(config).table.name;
-  const nlohmann::json tied =
-      read_hub_json(from.folder + "/" + kModelFile).value("tie_word_embeddings", nlohmann::json());
+  const nlohmann::json tied = read_hub_json(base + "/" + kModelFile).value("tie_word_embeddings", nlohmann::json());
   const bool was_tied = tied.is_null() ? ties_by_default() : tied == true;
-  const Index stored_size = weights->size(table).value_or(weights->size(kHead).value_or(0));
+  const Index stored_size = weights->size(table).value_or(weights->size(kHeadTensor).value_or(0));
   const Index stored_tokens = stored_size / config.model.hidden_size;
   const bool grows = phase == Phase::training && stored_tokens > 0 && stored_tokens < vocabulary(config);
 
   // A tied table may be stored under either of its names.
-  const auto is_table = [table](const ParameterSpec& spec) { return spec.name == table || spec.name == kHead; };
+  const auto is_table = [table](const ParameterSpec& spec) { return spec.name == table || spec.name == kHeadTensor; };
   const auto as_stored = [=](ParameterSpec spec) {
     if (is_table(spec) && grows) spec.rows = {stored_tokens};
-    const std::string other = spec.name == kHead ? table : kHead;
+    const std::string other = spec.name == kHeadTensor ? table : kHeadTensor;
     if (is_table(spec) && was_tied && !weights->size(spec.name) && weights->size(other)) spec.name = other;
     return spec;
   };
   StageParameters stored = stages;
   for (std::vector<ParameterSpec>& stage : stored) std::ranges::transform(stage, stage.begin(), as_stored);
-  const bool has_both = config.model.tie_word_embeddings == true && weights->size(table) && weights->size(kHead);
-  if (has_both) stored[0].emplace_back(*std::ranges::find_if(stored[0], is_table)).name = kHead;
+  for (const std::vector<ParameterSpec>& stage : stages) {
+    for (const ParameterSpec& spec : stage) {
+      if (!grows || !config.lora.r || !is_table(spec) || !spec.training.frozen) continue;
+      throw InputError(
+          fmt::format("{}, so the model has new tokens, which an adapter cannot hold. Add {} to lora.modules_to_save",
+                      config.quote("model.vocab_size"), spec.name.substr(0, spec.name.rfind('.'))));
+    }
+  }
+  const bool has_both = config.model.tie_word_embeddings == true && weights->size(table) && weights->size(kHeadTensor);
+  if (has_both) stored[0].emplace_back(*std::ranges::find_if(stored[0], is_table)).name = kHeadTensor;
   weights->expect(stored, [&](const std::string& tensor) { return is_buffer(tensor); });
 
+  // If an adapter has a copy of a tied table for one of its uses, the other use has the base's.
+  const std::shared_ptr<StoredWeights> untrained = from.adapter ? open_weights(base, tensor_names()) : weights;
   const auto read = [=, &config, head = stored[0].back()](const Parameter& parameter) {
     if (!is_table(parameter.spec)) return weights->shard_of(parameter);
-    std::vector<float> values = read_table(*weights, as_stored(parameter.spec), parameter);
+    const ParameterSpec spec = as_stored(parameter.spec);
+    std::vector<float> values = read_table(spec.name == parameter.spec.name ? *weights : *untrained, spec, parameter);
     if (!has_both || values == read_table(*weights, head, parameter)) return values;
     throw InputError(fmt::format("{}, which would discard the trained head of the model in {}; set it to false",
                                  config.quote("model.tie_word_embeddings"), weights->path()));
@@ -164,8 +177,11 @@ HubFiles CausalLm::hub_files(const Config& config, const StoredModel& from, cons
                {"vocab_size", vocabulary(config)},
                {"tie_word_embeddings", config.model.tie_word_embeddings == true},
                {"initializer_range", config.model.initializer_range}});
-  const Tokenizer tokenizer = listing.tokenizer.empty() ? Tokenizer::without_data(config, from.folder)
-                                                        : Tokenizer(listing.tokenizer, config.data.path);
+  const bool takes_adapters =
+      listing.tokenizer.empty() && from.adapter && Tokenizer::read(from.adapter->folder).exists();
+  const Tokenizer tokenizer = listing.tokenizer.empty()
+                                  ? Tokenizer::without_data(config, takes_adapters ? from.adapter->folder : from.folder)
+                                  : Tokenizer(listing.tokenizer, config.data.path);
   HubFiles files = tokenizer.files();
   const auto add = [&](const char* name, nlohmann::ordered_json content) {
     add_special_tokens(tokenizer, vocabulary(config), content);

@@ -12,6 +12,7 @@ class CausalLm : public Model {
  public:
   const Task& task() const final;
   StreamShape stream(const Config& config) const final { return {config.sequence_length(), config.model.hidden_size}; }
+  const char* peft_task() const final { return "CAUSAL_LM"; }
   std::vector<LayerSpec> layers(const Config& config) const final;
   std::string size_note(const Config& config) const final;
   FirstWeights open_first_weights(const Config& config, const StoredModel& from, const Listing& listing, Phase phase,
@@ -24,7 +25,6 @@ class CausalLm : public Model {
   virtual NormSpec final_norm(const Config& config) const = 0;
 
   virtual bool ties_by_default() const = 0;
-  virtual std::string backbone() const = 0;  // the prefix of all tensors but the head's
   virtual bool is_buffer(
       const std::string& tensor) const = 0;  // whether a file may hold it although it is no parameter
   virtual nlohmann::ordered_json config_json(const Config& config) const = 0;
@@ -39,6 +39,6 @@ class CausalLm : public Model {
 };
 
 const Model& gpt2_model();
-const Model& llama_model();
+std::vector<const Model*> decoder_models();  // Llama, and the families that vary it
 
 }  // namespace vit

@@ -59,6 +59,8 @@ class Gpt2 final : public CausalLm {
     fill_in(config, {found.settings.back()});
   }
 
+  TensorNames tensor_names() const override { return {"transformer."}; }
+
  protected:
   TokenEmbeddingSpec embedding(const Config& config) const override {
     return {.stream = stream(config),
@@ -98,7 +100,6 @@ class Gpt2 final : public CausalLm {
 
   NormSpec final_norm(const Config& config) const override { return {"transformer.ln_f", config.model.layer_norm_eps}; }
   bool ties_by_default() const override { return true; }
-  std::string backbone() const override { return "transformer."; }
 
   // The causal mask, and the value that it fills in.
   bool is_buffer(const std::string& tensor) const override {

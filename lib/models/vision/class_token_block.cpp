@@ -37,7 +37,8 @@ class ClassTokenBlock final : public Layer {
     saved.input = keys_.input(all, saved.norm.y, pass.tape);
     const Tensor keys = keys_.forward(all, saved.input, home, context_.compute);
     const Tensor queries = query_.forward(first, class_rows(stream_, saved.norm.y), home, context_.compute);
-    saved.attention = attention_->forward(pass.samples, {queries, keys}, probability_dropout_.during(pass), pass.tape);
+    saved.attention =
+        attention_->forward(pass.samples, {queries, keys}, probability_dropout_.during(pass), {}, pass.tape);
     saved.out = out_.save(pass, kClassToken, saved.attention.out);
     out_.add_to(pass, kClassToken, saved.out, kept);
     saved.mlp = mlp_.activate(pass, kClassToken, kept);

@@ -28,7 +28,7 @@ class Embedding final : public Layer {
     const Tensor x = patches_.forward(pass, record_in<PatchEmbedding::Saved>(saved));
     const Tensor class_tokens = class_rows(stream_, x);
     context_.run(Copy{.from = class_token_.value.repeated(class_tokens.rows), .to = class_tokens});
-    positions_.add_to(pass.samples, x);
+    positions_.add_to(pass, x);
     context_.run(dropout_.operation(pass, stream_.all_tokens(), x, stream));
   }
 
@@ -36,7 +36,7 @@ class Embedding final : public Layer {
     const Arena::Scope scope(context_.scratch());
     const Tensor dx = dropout_.branch_gradient(pass, stream_.all_tokens(), d_stream);
     const Tensor class_tokens = class_rows(stream_, dx);
-    positions_.backward(pass.samples, dx);
+    positions_.backward(pass, dx);
     context_.add_rows(class_tokens, class_token_.grad);
     context_.run(Zero{class_tokens});  // the class token replaced the matmul's result there
     patches_.backward(pass, std::any_cast<const PatchEmbedding::Saved&>(saved), dx);

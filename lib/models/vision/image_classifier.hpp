@@ -20,6 +20,7 @@ class ImageClassifier : public Model {
   std::string size_note(const Config& config) const override;
   std::string layout_note(const Config& config, const Mesh& mesh, Detail detail) const final;
 
+  TensorNames tensor_names() const override { return {type() + "."}; }
   FirstWeights open_first_weights(const Config& config, const StoredModel& from, const Listing& listing, Phase phase,
                                   const StageParameters& stages) const final;
   HubFiles hub_files(const Config& config, const StoredModel& from, const Listing& listing) const final;
@@ -28,7 +29,6 @@ class ImageClassifier : public Model {
   virtual LayerSpec block(const Config& config, Index number) const = 0;
   virtual Pooling pooling() const = 0;
   virtual Index standard_patch_size() const = 0;  // of the presets, and of a config.json that gives none
-  virtual TensorNames tensor_names() const { return {type() + "."}; }
   virtual nlohmann::ordered_json config_json(const Config& config) const = 0;  // the fields that are the family's own
 
   // With the names that the families share. `name` is the block's, with its dot.

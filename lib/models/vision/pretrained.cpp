@@ -39,7 +39,7 @@ class Pretrained {
  public:
   Pretrained(const Config& config, const StoredModel& from, const std::vector<std::string>& classes,
              const TensorNames& names, const StageParameters& stages, Phase phase)
-      : config_(config), stored_(open_weights(from.folder, names)), grid_(stored_grid()) {
+      : config_(config), stored_(open_weights(from.folder, names, from.adapter)), grid_(stored_grid()) {
     if (phase == Phase::training || !stored_->size("classifier.weight"))
       why_new_head_ = head_mismatch(from.classes, classes);
     if (phase == Phase::evaluation && why_new_head_ && !config.embeddings) {
@@ -145,8 +145,8 @@ FirstWeights open_image_model(const Config& config, const StoredModel& from, con
   return {[model](const Parameter& parameter) { return model->read(parameter); }, model->changes()};
 }
 
-bool has_classifier(const std::string& folder) {
-  return open_weights(folder, {})->size("classifier.weight").has_value();
+bool has_classifier(const StoredModel& model) {
+  return open_weights(model.folder, {}, model.adapter)->size("classifier.weight").has_value();
 }
 
 bool has_sigmoid_scores(const Config& config) {

@@ -12,7 +12,7 @@ namespace vit {
 FirstWeights open_image_model(const Config& config, const StoredModel& from, const std::vector<std::string>& classes,
                               const TensorNames& names, Phase phase, const StageParameters& stages);
 
-bool has_classifier(const std::string& folder);
+bool has_classifier(const StoredModel& model);
 
 // Whether `model.init_from` scores each label on its own, and not by softmax.
 bool has_sigmoid_scores(const Config& config);

@@ -57,6 +57,18 @@ class Vit final : public ImageClassifier {
     return "a model with a stem has no Hugging Face equivalent; model.init_from, eval and predict load it";
   }
 
+  // transformers 5 has these names in memory, and saves them if it is asked to.
+  TensorNames tensor_names() const override {
+    return {"vit.",
+            {{".attention.query.", ".q_proj."},
+             {".attention.key.", ".k_proj."},
+             {".attention.value.", ".v_proj."},
+             {".attention.output.dense.", ".attention.o_proj."},
+             {".intermediate.dense.", ".mlp.fc1."},
+             {".output.dense.", ".mlp.fc2."},
+             {".encoder.layer.", ".layers."}}};
+  }
+
  protected:
   LayerSpec block(const Config& config, Index number) const override {
     const ModelConfig& model = config.model;
@@ -85,18 +97,6 @@ class Vit final : public ImageClassifier {
 
   Pooling pooling() const override { return Pooling::class_token; }
   Index standard_patch_size() const override { return 16; }
-
-  // transformers 5 has these names in memory, and saves them if it is asked to.
-  TensorNames tensor_names() const override {
-    return {"vit.",
-            {{".attention.query.", ".q_proj."},
-             {".attention.key.", ".k_proj."},
-             {".attention.value.", ".v_proj."},
-             {".attention.output.dense.", ".attention.o_proj."},
-             {".intermediate.dense.", ".mlp.fc1."},
-             {".output.dense.", ".mlp.fc2."},
-             {".encoder.layer.", ".layers."}}};
-  }
 
   nlohmann::ordered_json config_json(const Config& config) const override {
     const ModelConfig& model = config.model;

@@ -1,7 +1,7 @@
 // The emulated GPU, as the libraries' doubles see it. Environment variables describe it:
 //   EMULATED_GPUS=64  EMULATED_ARCH=90  EMULATED_MIB=4096  EMULATED_DRIVER=99000 (0 for none)
 //   EMULATED_CUDNN=91900          its version; by default, that of the headers
-//   EMULATED_MISSING=nccl,cudnn   libraries that cannot be loaded
+//   EMULATED_MISSING=nccl,cudnn   libraries that cannot be loaded, or cutlass
 //   EMULATED_REFUSES=cudnn_plans  what the libraries turn down: cudnn_plans, cublas_epilogues, cublas_heuristics,
 //                                 cublas_first_algorithms or cublas_algorithms
 //   EMULATED_SLOW=epilogues       cuBLASLt's epilogues take longer than a pass of their own
