@@ -8,7 +8,7 @@ import tempfile
 import unittest
 
 from gpu_case import DEVICE, TEXT_JOB, GpuCase, read_weights
-from harness import TINY, command
+from harness import TINY, command, read_metrics
 
 DROPOUT = "model.attention_probs_dropout_prob=0.2"
 
@@ -66,6 +66,32 @@ class LanguageModels(GpuCase):
                     fused = not re.search(r"sm_7\d", done.stdout)
                     self.assertEqual(done.routes["attention's backward"], {"cuDNN" if fused else "batched matmuls"})
                     self.assert_matches_cpu(done, family, "precision=fp16", tolerance=32 * 2**-11)
+
+
+class Decoders(GpuCase):
+    job = TEXT_JOB
+
+    def test_experts_follow_a_changing_routing_in_a_graph(self):
+        job = ["model={type: qwen3_moe, num_key_value_heads: 2, num_experts: 5, router_aux_loss_coef: 0.1}"]
+        self.assert_matches_cpu(self.run_job(*job, "parallel.ep_size=2", ranks=2), *job)
+
+    def test_16_bits_stay_on_the_libraries_with_experts_and_a_window(self):
+        """Every token takes all experts, since rounding could change a choice."""
+        job = ["model={type: mixtral, intermediate_size: 24, num_experts: 2, sliding_window: 6}", "precision=fp16"]
+        done = self.run_job(*job, "parallel={sep_size: 2, sep_mode: ring_attn}", ranks=2)
+        show(done, "device", "route")
+        fused = not re.search(r"sm_7\d", done.stdout)
+        self.assertEqual(done.routes["a grouped matmul"], {"CUTLASS" if fused else "a plain kernel"})
+        self.assertEqual(done.routes["attention's backward"], {"cuDNN" if fused else "batched matmuls"})
+        self.assert_matches_cpu(done, *job, tolerance=32 * 2**-11)
+
+    def test_an_adapter_and_what_it_writes(self):
+        base = self.on_cpu("model.type=gpt2") / "model"
+        job = [f"model.init_from={base}", "lora={r: 4, dropout: 0.1}", "train={sample_prompts: 2, sample_tokens: 4}"]
+        done = self.run_job(*job, "parallel.tp_size=2", ranks=2)
+        self.assert_matches_cpu(done, *job)
+        ours, theirs = (read_metrics(folder, "eval")[-1]["samples"] for folder in (done.folder, self.on_cpu(*job)))
+        self.assertEqual(ours, theirs)
 
 
 class FineTuning(GpuCase):

@@ -19,6 +19,7 @@ struct Reference {
   Matrix out{q.rows, q.cols}, log_sum_exp{shape.samples.size() * shape.query_heads(), shape.queries.size()};
   Matrix d_q{q.rows, q.cols}, d_k{k.rows, k.cols}, d_v{k.rows, k.cols};
   Index pairs = 0;  // of a query and a key that it sees
+  Index document = 0;  // if set, sample s has documents of this many tokens, and s more
 
   void solve() {
     for (Index row = 0; row < q.rows; ++row) {
@@ -32,11 +33,17 @@ struct Reference {
     const Index position = shape.queries.begin + row % shape.queries.size();
     Index count = 0;
     while (count < shape.keys.size() && (!shape.causal || shape.keys.begin + count <= position)) ++count;
+    Index hidden = 0;
+    const auto is_early = [&](Index key) {
+      return (shape.window > 0 && key <= position - shape.window) || (document > 0 && key / (document + sample) < position / (document + sample));
+    };
+    while (hidden < count && is_early(shape.keys.begin + hidden)) ++hidden;
+    count -= hidden;
     pairs += count;
     const Index global_head =
         ((shape.samples.begin + sample) * shape.all_heads + shape.heads.begin) * shape.group + head;
-    const Index first_score = (global_head * shape.all_tokens + position) * shape.all_tokens + shape.keys.begin;
-    const Index first_key = sample * shape.keys.size();
+    const Index first_score = (global_head * shape.all_tokens + position) * shape.all_tokens + shape.keys.begin + hidden;
+    const Index first_key = sample * shape.keys.size() + hidden;
     const Index own = head * dim;
     const Index shared = head / shape.group * dim;
     const double scale = 1 / std::sqrt(dim);
@@ -195,6 +202,34 @@ TEST_CASE("attention with grouped key heads, and with a causal mask in every pos
                    {{0, 1}, {0, 1}, {100, 170}, {1, 140}, 1, 170, 32, 1, true},  // the diagonal leaves the keys
                    {{0, 1}, {0, 1}, {0, 2}, {0, 2}, 1, 2, 8, 2, true},           // one masked pair
                    {{0, 2}, {1, 1}, {0, 3}, {0, 3}, 1, 3, 4, 2, true}});         // no heads
+}
+
+TEST_CASE("attention within a sliding window", "[kernels]") {
+  check_attention({{{0, 2}, {0, 1}, {0, 290}, {0, 290}, 1, 290, 8, 2, true, 37},  // past whole blocks of keys
+                   {{0, 1}, {0, 2}, {0, 9}, {0, 9}, 2, 9, 5, 1, true, 2},
+                   {{1, 2}, {0, 1}, {60, 170}, {3, 60}, 1, 170, 6, 1, true, 20}});  // most queries see nothing
+}
+
+TEST_CASE("attention within documents, also in a window", "[kernels]") {
+  on_every_backend([](Bench& bench) {
+    bench.set_gap(0);
+    for (const auto& [document, window] : {std::pair{1, 0}, {7, 0}, {61, 0}, {61, 25}}) {
+      INFO("documents of " << document << ", window " << window);
+      Reference r = drawn(bench, {{3, 5}, {0, 1}, {0, 150}, {0, 150}, 1, 150, 8, 2, true, window}, window > 0 ? 0.25F : 0);
+      r.document = document;
+      r.solve();
+      std::vector<std::int32_t> positions(450, kPadding);  // of samples 2 to 4
+      for (int i = 0; i < 300; ++i) positions[150 + i] = i < 150 && document == 1 ? kPadding : i % 150 % (document + i / 150);
+      r.shape.documents = {bench.put_ints(positions).row<std::int32_t>(0), 2};
+      const AttentionBackward op = backward_of(bench, r, prepare(bench, r, bench.dtype(), 0), 0);
+      bench.run(op.forward);
+      bench.run(op);
+      const double slack = bench.dtype() == DType::f32 ? 1e-5 : bench.dtype() == DType::f16 ? 0x1p-9 : 0x1p-6;
+      CHECK(bench.error(op.forward.out, r.out, slack) <= 1);
+      CHECK(bench.error(op.forward.log_sum_exp, r.log_sum_exp, 1e-5) <= 1);
+      check_gradients(bench, op.d_qkv, r, slack);
+    }
+  });
 }
 
 TEST_CASE("causal attention over 1,024 tokens", "[kernels]") {

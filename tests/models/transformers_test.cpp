@@ -53,12 +53,12 @@ struct RecordedStep {
 
 // A fixture's model, loaded as `model.init_from` is.
 struct Fixture {
-  explicit Fixture(const std::string& name)
+  explicit Fixture(const std::string& name, bool with_adapter = false)
       : folder(VIT_SOURCE_DIR "/tests/models/fixtures/" + name),
         recorded(folder),
         job([&] {
           // The folder's path may have spaces, so it cannot be one of `config_of`'s words.
-          Job made = make_job(config_of("data.source=generated" + recorded.words(), {"model.init_from=" + folder}), 1);
+          Job made = make_job(config_of("data.source=generated" + recorded.words(), {"model.init_from=" + folder, "lora.init_from=" + (with_adapter ? folder + "/adapter" : "null")}), 1);
           open_data(made, world());
           return made;
         }()),
@@ -88,11 +88,13 @@ Loader loader_of(Worker& worker, const Batch& batch) {
 }
 
 TEST_CASE("the loss and every raw gradient are those of transformers", "[models]") {
-  for (const std::string name : {"vit", "dinov2", "gpt2", "llama", "llama_tied"}) {
+  for (const std::string name : {"vit", "dinov2", "gpt2", "llama", "llama_tied", "qwen2", "qwen3", "mistral", "mixtral", "qwen3_moe"}) {
     INFO(name);
     Fixture fixture(name);
     const auto gradients = open_weights(fixture.folder + "/gradients", {});
-    gradients->expect(fixture.job.parameters(), [](const std::string& /*tensor*/) { return false; });
+    StageParameters specs = fixture.job.parameters();
+    std::erase_if(specs[0], std::not_fn(&ParameterSpec::is_of_the_model));
+    gradients->expect(specs, [](const std::string& /*tensor*/) { return false; });
 
     Worker& worker = fixture.launch.worker();
     const Parameters& parameters = worker.context().parameters;
@@ -104,8 +106,31 @@ TEST_CASE("the loss and every raw gradient are those of transformers", "[models]
     REQUIRE(grads.size() == parameters.all().size());
     for (std::size_t i = 0; i < grads.size(); ++i) {
       INFO(parameters.all()[i].spec.name);
+      if (!parameters.all()[i].spec.is_of_the_model()) continue;
       CHECK(mismatches(grads[i], gradients->shard_of(parameters.all()[i])) == 0);
     }
+  }
+}
+
+TEST_CASE("an adapter's loss and raw gradients are those of PEFT", "[models]") {
+  for (const std::string name : {"vit", "gpt2", "llama"}) {
+    INFO(name);
+    Fixture fixture(name, true);
+    const auto gradients = open_adapter(fixture.folder + "/adapter/gradients", fixture.job.model->tensor_names());
+    StageParameters trained = fixture.job.parameters();
+    std::erase_if(trained[0], [](const ParameterSpec& spec) { return spec.training.frozen; });
+    gradients->expect(trained, [](const std::string& /*tensor*/) { return false; });
+
+    Worker& worker = fixture.launch.worker();
+    const Parameters& parameters = worker.context().parameters;
+    const Totals totals = worker.step(fixture.recorded.batch, 1, 0, [&] {
+      for (const Parameter& one : parameters.all()) {
+        INFO(one.spec.name);
+        if (one.grad.given()) CHECK(mismatches(parameters.download(one.grad), gradients->shard_of(one)) == 0);
+      }
+    });
+    const double loss = nlohmann::json::parse(read_text(fixture.folder + "/adapter/step.json", 100)).at("loss");
+    CHECK(std::abs(totals.loss / totals.targets / loss - 1) <= kTolerance);
   }
 }
 
