@@ -4,6 +4,7 @@ find_package(Python3 3.10 REQUIRED COMPONENTS Interpreter)
 file(GLOB sources CONFIGURE_DEPENDS */*.cpp)
 list(FILTER sources EXCLUDE REGEX "/tests/(fuzz|cuda)/")  # which have programs of their own
 add_executable(vit_tests ${sources})
+set_source_files_properties(support/main.cpp PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)  # it reads Catch2's header otherwise
 target_compile_definitions(vit_tests PRIVATE VIT_SOURCE_DIR="${PROJECT_SOURCE_DIR}")
 target_compile_options(vit_tests PRIVATE $<$<CONFIG:Release>:-O1>)  # a third of the time to build
 target_link_libraries(vit_tests PRIVATE vit_lib MPI::MPI_C hwy::hwy Catch2::Catch2)
