@@ -115,7 +115,7 @@ Arguments parse_arguments(int argc, const char* const* argv) {
   all_models();  // which `model.type` may name
   Arguments arguments;
   CLI::App app(
-      "Trains a ViT, DINOv2, GPT-2 or Llama with 1D, 2D, 2.5D or 3D tensor parallelism, on the ranks that mpirun "
+      "Trains an image or language model with 1D, 2D, 2.5D or 3D tensor parallelism, on the ranks that mpirun "
       "starts.",
       "vit_train");
   app.set_version_flag("--version", "vit_train " VIT_VERSION);

@@ -49,7 +49,10 @@ class ExportCommand final : public Command {
       export_model(output, files, step, job.config.output, job.parameters(), launch.worker().context(),
                    launch.first_weights(), world);
     });
-    answer(world, escape_line(fmt::format("the model of step {} is in {}", step, output.string())) + "\n");
+    answer(world, escape_line(fmt::format("the {} is in {}",
+                                          job.source.adapter ? "merged model" : fmt::format("model of step {}", step),
+                                          output.string())) +
+                      "\n");
     return 0;
   }
 

@@ -185,7 +185,7 @@ class AdaptedWeights final : public StoredWeights {
           trained[0].insert(trained[0].end(), {adapter.a, adapter.b});
       }
     }
-    trained_->expect(trained, is_unused);
+    trained_->expect(trained, [&](const std::string& name) { return is_spare_copy(name) || is_unused(name); });
     std::map<std::string, Shape> names = hub_tensors(replaced);
     for (const ParameterSpec& spec : replaced[0]) names[spec.name];
     base_->expect(of_base, [&](const std::string& name) { return names.contains(name) || is_unused(name); });

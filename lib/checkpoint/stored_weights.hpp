@@ -43,6 +43,11 @@ struct TensorNames {
 std::unique_ptr<StoredWeights> open_weights(const std::string& folder, const TensorNames& names,
                                             const std::optional<StoredAdapter>& adapter = {});
 
+// PEFT may store a module that trains whole under two further names.
+inline bool is_spare_copy(const std::string& tensor) {
+  return tensor.find(".modules_to_save.") != std::string::npos || tensor.find(".original_module.") != std::string::npos;
+}
+
 // Those of an adapter alone.
 std::unique_ptr<StoredWeights> open_adapter(const std::string& folder, const TensorNames& names);
 

@@ -169,6 +169,12 @@ void fill_in(Config& config, const std::vector<Setting>& settings) {
   }
 }
 
+bool describes_the_model(const std::string& key) {
+  const std::array of_inputs{"data.mean", "data.std", "data.resample", "data.crop_pct", "data.crop_mode"};
+  if (key == "model.init_from" || key == "model.freeze_layers") return false;
+  return key.starts_with("model.") || std::ranges::count(of_inputs, key) > 0;
+}
+
 void require_at_most(const Config& config, Index small, const char* small_key, Index large, const char* large_key) {
   if (small > large)
     throw InputError(fmt::format("{}, which is too large when {}", config.quote(small_key), config.quote(large_key)));

@@ -171,6 +171,9 @@ void fill_in(Config& config, const std::vector<Setting>& settings);
 // Sets the keys, whatever they were.
 Config with_settings(Config config, const std::vector<Setting>& settings);
 
+// Whether a key says what a trained model computes.
+bool describes_the_model(const std::string& key);
+
 // Throws InputError, quoting both keys, if `small` is above `large`.
 void require_at_most(const Config& config, Index small, const char* small_key, Index large, const char* large_key);
 

@@ -14,9 +14,11 @@ inline constexpr const char* kTraceFile = "trace.json";
 inline constexpr const char* kModelFolder = "model";
 inline constexpr const char* kBestFolder = "best";
 inline constexpr const char* kAdapterFolder = "adapter";
+inline constexpr const char* kBestAdapterFolder = "best_adapter";
 
 // In an adapter's folder.
 inline constexpr const char* kAdapterFile = "adapter_config.json";
+inline constexpr const char* kAdapterRecordFile = "vit_train.json";  // in one that a run has written
 inline constexpr const char* kAdapterWeightsFile = "adapter_model.safetensors";
 
 // In a model's folder.

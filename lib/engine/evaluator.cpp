@@ -74,6 +74,7 @@ void Evaluator::keep_if_best(const EvalRecord& record) {
   best_score_ = score;
   HubFiles files = run_.hub_files();
   files[kScoreFile] = json_line({{"step", best_step_}, {metric_, score}}) + "\n";
+  run_.export_adapter_as(kBestAdapterFolder);
   run_.export_to(best_folder_, files);
 }
 

@@ -9,6 +9,7 @@
 #include "lib/base/error.hpp"
 #include "lib/base/text.hpp"
 #include "lib/checkpoint/hub_layout.hpp"
+#include "lib/config/keys.hpp"
 #include "lib/config/run_files.hpp"
 
 namespace vit {
@@ -97,6 +98,17 @@ std::string peft_config(const Job& job, const StageParameters& stages) {
   return json.dump(2, ' ', false, nlohmann::json::error_handler_t::replace) + "\n";
 }
 
+// What PEFT's files do not say. People publish this folder, so it has nothing of the data but its classes.
+std::string record_of_adapter(const RunRecord& run) {
+  nlohmann::json json = nlohmann::json::parse(RunRecord{.init_from = run.init_from, .classes = run.classes}.to_json());
+  std::string yaml;
+  for (const Key& key : config_keys()) {
+    if (describes_the_model(key.name)) yaml += fmt::format("{}: {}\n", key.name, key.show(run.config));
+  }
+  json["config"] = yaml;
+  return json.dump(2) + "\n";
+}
+
 }  // namespace
 
 AdapterRule adapter_rule(const Model& model, const Config& config) {
@@ -178,11 +190,12 @@ std::vector<float> with_adapters(std::vector<float> shard, const Parameter& weig
 }
 
 // With a config.json, transformers would take the folder for a model's.
-void export_peft_folder(const std::string& folder, HubFiles files, const Job& job, const Context& context,
-                        const World& world) {
+void export_peft_folder(const std::string& folder, HubFiles files, const RunRecord& record, const Job& job,
+                        const Context& context, const World& world) {
   const StageParameters stages = job.parameters();
   files.erase(kModelFile);
   files[kAdapterFile] = peft_config(job, stages);
+  files[kAdapterRecordFile] = record_of_adapter(record);
   const auto names = [&](const ParameterSpec& spec, const std::string& tensor) {
     std::vector<std::string> stored;
     if (spec.training.frozen || spec.training.is_statistic) return stored;

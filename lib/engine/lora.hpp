@@ -2,6 +2,7 @@
 #pragma once
 
 #include "lib/engine/job.hpp"
+#include "lib/engine/run_record.hpp"
 
 namespace vit {
 
@@ -16,8 +17,8 @@ void require_lora_modules(const Model& model, const Config& config);
 std::vector<float> with_adapters(std::vector<float> shard, const Parameter& weight, const Parameters& all,
                                  const LoraConfig& lora);
 
-// All ranks call this. `files` are the model's.
-void export_peft_folder(const std::string& folder, HubFiles files, const Job& job, const Context& context,
-                        const World& world);
+// All ranks call this. `files` are the model's, and `record` is the run's.
+void export_peft_folder(const std::string& folder, HubFiles files, const RunRecord& record, const Job& job,
+                        const Context& context, const World& world);
 
 }  // namespace vit

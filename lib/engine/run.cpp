@@ -41,9 +41,9 @@ std::optional<std::string> find_damage(const World& world, const std::function<v
 
 }  // namespace
 
-Run::Run(const Job& whole, const std::optional<RunRecord>& record, const World& ranks, bool replaces)
+Run::Run(const Job& whole, const std::optional<RunRecord>& stored, const World& ranks, bool replaces)
     : job(whole),
-      earlier(record),
+      earlier(stored),
       world(ranks),
       overwrite(replaces),
       found(made_on_rank_0(world,
@@ -85,7 +85,8 @@ void Run::resume() {
                                directory.folder(), kHowToStartAnew));
 }
 
-History Run::begin(const RunRecord& record) {
+History Run::begin(const RunRecord& settled) {
+  record = settled;
   world.run_or_fail_on_all_ranks([&] {
     if (folder) folder->create();
   });
@@ -116,8 +117,10 @@ void Run::export_to(const std::string& path, const HubFiles& files) {
       [&] { export_model(path, files, step, config.output, job.parameters(), worker.context(), read, world); });
 }
 
-void Run::export_adapter_to(const std::string& path) {
-  worker.optimizer().with_ema([&] { export_peft_folder(path, hub_files(), job, worker.context(), world); });
+void Run::export_adapter_as(const char* name) {
+  if (!config.lora.r) return;
+  worker.optimizer().with_ema(
+      [&] { export_peft_folder(config.output.dir + "/" + name, hub_files(), record, job, worker.context(), world); });
 }
 
 void Run::warn_of_changed_files() {

@@ -20,17 +20,17 @@ struct Run {
     Index model_step = 0;
   };
 
-  Run(const Job& whole, const std::optional<RunRecord>& record, const World& ranks, bool replaces);
+  Run(const Job& whole, const std::optional<RunRecord>& stored, const World& ranks, bool replaces);
 
   // Loads the first checkpoint that all ranks can read, and warns of the others. Throws InputError if there is none.
   void resume();
 
   // Makes the folder that of a run at `step`, and stores the frozen weights.
-  History begin(const RunRecord& record);
+  History begin(const RunRecord& settled);
 
   HubFiles hub_files() const { return folder ? folder->hub_files() : HubFiles{}; }
   void export_to(const std::string& path, const HubFiles& files);
-  void export_adapter_to(const std::string& path);
+  void export_adapter_as(const char* name);  // if it trains one
   void warn_of_changed_files();
   Index steps_per_epoch() const { return training.batches_per_epoch(); }
   bool is_time_to_evaluate() const {
@@ -51,6 +51,7 @@ struct Run {
   Console& console = launch.console();
   Loader training = launch.loader(Phase::training);
   ReadShard frozen_weights = launch.first_weights();  // before they were rounded
+  RunRecord record;                                   // once it has begun
   Index step = 0;                                     // the last that was taken
   Index last_step;
   bool has_history = true;

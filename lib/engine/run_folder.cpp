@@ -105,7 +105,8 @@ RunFolder::RunFolder(const Job& job, const std::optional<RunRecord>& earlier, bo
     lock();
     const fs::path model = model_path(config);
     if (fs::exists(model) && !fs::is_directory(model)) throw std::runtime_error(model.string() + " is not a folder");
-    for (const char* name : {kModelFolder, kBestFolder, kAdapterFolder}) finish_export(folder / name);
+    for (const char* name : {kModelFolder, kBestFolder, kAdapterFolder, kBestAdapterFolder})
+      finish_export(folder / name);
     if (overwrite) {
       std::error_code ignored;
       const auto is_own = [&](const fs::path& source) {
@@ -113,7 +114,7 @@ RunFolder::RunFolder(const Job& job, const std::optional<RunRecord>& earlier, bo
                fs::equivalent(source.parent_path(), CheckpointDirectory(folder).folder(), ignored);
       };
       const bool has_adapter =
-          config.lora.init_from && fs::equivalent(*config.lora.init_from, folder / kAdapterFolder, ignored);
+          config.lora.init_from && fs::equivalent(fs::path(*config.lora.init_from) / "..", folder, ignored);
       if (!has_adapter && (!config.model.init_from || !is_own(fs::canonical(*config.model.init_from, ignored)))) return;
       throw InputError(fmt::format("{}, which --overwrite would remove. Give the new run another output.dir",
                                    config.quote(has_adapter ? "lora.init_from" : "model.init_from")));
@@ -185,9 +186,10 @@ void RunFolder::remove_results() const {
   if (overwrite_) {
     remove_model(model_path(config_));
     if (fs::exists(folder / kBestFolder / kScoreFile)) remove_model(folder / kBestFolder);
-    if (fs::remove(folder / kAdapterFolder / kAdapterFile)) {
-      fs::remove(folder / kAdapterFolder / kAdapterWeightsFile);
-      remove_model(folder / kAdapterFolder);
+    for (const fs::path& adapter : {folder / kAdapterFolder, folder / kBestAdapterFolder}) {
+      if (!fs::exists(folder / kRecordFile) || !fs::exists(adapter / kAdapterRecordFile)) continue;  // no run's here
+      for (const char* name : {kAdapterFile, kAdapterWeightsFile, kAdapterRecordFile}) fs::remove(adapter / name);
+      remove_model(adapter);
     }
     CheckpointDirectory(folder).clear();
   }

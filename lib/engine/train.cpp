@@ -140,14 +140,15 @@ Outcome train(Run& run) {
   }
   if (run.folder) run.folder->sync();
   const std::string model = RunFolder::model_path(run.config);
-  const std::string adapter = run.config.output.dir + "/" + kAdapterFolder;
-  if (run.config.lora.r) run.export_adapter_to(adapter);
+  run.export_adapter_as(kAdapterFolder);
   run.export_to(model, run.hub_files());
   std::array peak{peak_resident_bytes()};
   run.world.max(peak);
   run.console.say(fmt::format("done in {}, with at most {} resident on a rank; the model is in {}",
                               format_duration(seconds_since(start)), format_bytes(peak[0]), model));
-  if (run.config.lora.r) run.console.say("that model is merged, and the adapter alone is in " + adapter);
+  if (run.config.lora.r)
+    run.console.say("that model is merged, and the adapter alone is in " + run.config.output.dir + "/" +
+                    kAdapterFolder);
   for (const auto& note : {evaluator.best_model(), run.job.model->export_note(run.config)}) {
     if (note) run.console.say(*note);
   }

@@ -30,13 +30,6 @@ bool has(const fs::path& path) {
 
 }  // namespace
 
-std::vector<Setting> model_settings(const Config& stored) {
-  return settings_of(stored, [](const std::string& key) {
-    if (key == "model.init_from" || key == "model.freeze_layers") return false;
-    return key.starts_with("model.") || key == "data.mean" || key == "data.std" || key == "data.resample";
-  });
-}
-
 std::optional<std::string> find_model(const std::string& folder) try {
   const fs::path exported = fs::path(folder) / kModelFolder;
   const CheckpointDirectory checkpoints(folder);
@@ -81,8 +74,8 @@ std::optional<std::string> run_of(const std::string& model) {
   std::error_code ignored;
   const fs::path whole = fs::canonical(model, ignored);
   const fs::path run = is_checkpoint(model) ? whole.parent_path().parent_path() : whole.parent_path();
-  const bool is_its_own = is_checkpoint(model) || whole.filename() == kModelFolder || whole.filename() == kBestFolder ||
-                          whole.filename() == kAdapterFolder;
+  const std::array exports{kModelFolder, kBestFolder, kAdapterFolder, kBestAdapterFolder};
+  const bool is_its_own = is_checkpoint(model) || std::ranges::count(exports, whole.filename().string()) > 0;
   const bool is_run = has(run / kConfigFile) && (has(run / kRecordFile) || has(run / kMetricsFile));
   return is_its_own && is_run ? std::optional(run.string()) : std::nullopt;
 }
@@ -97,7 +90,8 @@ bool names_the_place(const std::string& given, const std::string& stored) {
 
 void read_config_of_model(Config& config, const std::string& folder) {
   const std::string path = fs::path(folder) / kModelFile;
-  if (!has(path) && is_checkpoint(folder)) return fill_in(config, model_settings(read_record(folder).config));
+  if (!has(path) && is_checkpoint(folder))
+    return fill_in(config, settings_of(read_record(folder).config, describes_the_model));
   const nlohmann::json json = read_hub_json(path);
   if (json.contains("architecture") && (json.contains("pretrained_cfg") || json.contains("num_features")))
     throw InputError(path + ": " + kInPlaceOfTimm);
@@ -144,9 +138,10 @@ StoredModel stored_model(const Config& config, const std::optional<std::string>&
   }
   if (const LoraConfig& lora = config.lora; lora.init_from) {
     model.adapter = {*lora.init_from, folder, lora.r.value_or(1), lora.scale(), false};
-    const std::optional<std::string> run = run_of(*lora.init_from);
+    const std::optional<RunRecord> own = read_record_of_adapter(*lora.init_from);
+    if (own) require_base(folder, *own);
     if (open_adapter(*lora.init_from, {})->size("classifier.weight"))
-      model.classes = run ? read_record(*run).classes : std::vector<std::string>{};
+      model.classes = own ? own->classes : std::vector<std::string>{};
   }
   return model;
 }

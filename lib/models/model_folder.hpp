@@ -29,6 +29,4 @@ std::vector<std::string> label_names_in(const nlohmann::json& json);
 // That of `model.init_from`, once the config is loaded. `base` is where the base of a LoRA run's checkpoint now lies.
 StoredModel stored_model(const Config& config, const std::optional<std::string>& base = {});
 
-std::vector<Setting> model_settings(const Config& stored);  // the keys that describe a run's model
-
 }  // namespace vit

@@ -123,8 +123,8 @@ std::string require_base(const std::optional<std::string>& path, const RunRecord
   const std::optional<std::string> base = find_model(path.value_or(""));
   if (base && has_first_weights(weight_files(*base), run)) return fs::canonical(*base);
   throw InputError(
-      fmt::format("{} {} the base model that this run's adapter was trained on, which was in {}. Give that model's "
-                  "folder as model.init_from",
+      fmt::format("{} {} the base model that the adapter was trained on. At that time it was in {}. Give a folder with "
+                  "those weights as model.init_from",
                   path.value_or("model.init_from"), base ? "has other weights than" : "does not hold",
                   run.config.model.init_from.value_or("")));
 }

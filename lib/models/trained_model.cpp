@@ -8,6 +8,7 @@
 #include "lib/config/run_files.hpp"
 #include "lib/config/values.hpp"
 #include "lib/data/split_name.hpp"
+#include "lib/engine/lora.hpp"
 #include "lib/models/model_folder.hpp"
 #include "lib/models/peft_folder.hpp"
 #include "lib/models/registry.hpp"
@@ -132,30 +133,30 @@ std::optional<std::string> find_training_file(const RunRecord& run, const std::v
 }  // namespace
 
 TrainedModel load_trained_model(Config given, const std::optional<std::string>& folder) {
-  const std::string chosen = folder ? values::expand_home(*folder) : choose_folder(given);
+  // A config that has trained an adapter further names the one that it began from, and means the run.
+  const bool sets_adapter = given.lora.init_from && given.origins.at("lora.init_from").starts_with("--set");
+  const std::string chosen = folder         ? values::expand_home(*folder)
+                             : sets_adapter ? given.model.init_from.value_or(*given.lora.init_from)
+                                            : choose_folder(given);
   const bool is_the_start = chosen == given.model.init_from;
   const std::optional<std::string> base = is_the_start ? std::nullopt : given.model.init_from;
-  const std::optional<std::string> adapter = is_adapter_folder(chosen) ? chosen
-                                             : is_the_start && !folder ? given.lora.init_from
-                                                                       : std::nullopt;
-  std::string model = adapter != chosen ? require_model(chosen) : base ? require_model(*base) : base_of_adapter(chosen);
+  const std::optional<std::string> adapter = is_adapter_folder(chosen)                   ? chosen
+                                             : sets_adapter || (is_the_start && !folder) ? given.lora.init_from
+                                                                                         : std::nullopt;
+  const std::string model = adapter != chosen ? require_model(chosen)
+                            : base            ? require_model(*base)
+                                              : base_of_adapter(chosen);
   TrainedModel trained{.config = std::move(given), .run = record_of(adapter.value_or(model))};
   Config& config = trained.config;
   config.lora = {.init_from = adapter};
   std::erase_if(config.given,
                 [](const std::string& key) { return key == "model.num_labels" || key.starts_with("lora."); });
   config.origins.erase("model.num_labels");
-  if (adapter && trained.run) {
-    model = require_base(model, *trained.run);
-    fill_in(config, model_settings(trained.run->config));
-    take(config, *trained.run, {"data.crop_pct", "data.crop_mode"});
-  }
   if (adapter) read_config_of_adapter(config, *adapter);
   config.model.init_from = model;
   read_config_of_model(config, model);
   trained.model = stored_model(config, base);
   if (trained.model.adapter) trained.model.adapter->merges = true;
-  config.lora = {};
   refuse_borrowed_keys(trained);
   if (trained.run) {
     take(config, *trained.run, {"data.mean", "data.std", "data.sequence_length"});
@@ -163,6 +164,8 @@ TrainedModel load_trained_model(Config given, const std::optional<std::string>& 
       take(config, *trained.run, {"data.source", "data.path", "data.max_test_images"});
   }
   complete_model(config);
+  if (adapter) require_lora_modules(model_of(config), config);
+  config.lora = {};
   if (!config.given.contains("train.batch_size")) config.train.batch_size = kBatchSize;
   return trained;
 }

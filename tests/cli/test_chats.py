@@ -189,6 +189,19 @@ class Lora(ChatCase):
             self.tune(f"{base}-more", f"lora.init_from={base}/adapter", base=base)
             self.assertAlmostEqual(read_metrics(self.folder / f"{base}-more", "eval")[0]["loss"], last, delta=1e-5)
 
+    def test_an_adapter_remembers_its_model_s_keys_and_its_base(self):
+        self.tune("run", "lora.r=2", "model.rope_theta=3", "train.metric_for_best_model=loss")
+        shutil.copytree(self.folder / "run/adapter", self.folder / "copy")
+        for model, settings in [("copy", []), ("run/best_adapter", []), (FIXTURES / "llama", ["lora.init_from=copy"])]:
+            loss = self.score(model, "data.path=data", *settings)["loss"]
+            self.assertAlmostEqual(loss, self.last("run")["loss"], delta=1e-5)
+        self.assertIn("other weights", self.tune("b", "lora.init_from=copy", "model.init_from=run", status=2).stderr)
+        self.assertIn("was trained when", self.tune("b", "lora={init_from: copy, alpha: 9}", status=2).stderr)
+        shutil.copytree(self.folder / "copy", self.folder / "b/adapter")
+        for name in ("run", "b"):
+            self.tune(name, words=["--overwrite"])
+        self.assertEqual([path.parent.name for path in self.folder.glob("*/*adapter")], ["b"])
+
     def test_an_image_model_keeps_its_new_head(self):
         settings = [f"model={{init_from: {FIXTURES / 'vit'}, num_labels: 4}}", "data.source=generated", "lora.r=2"]
         self.vit_train(settings=[*settings, "train.steps=3", "optimizer.lr=0.05", "output.dir=run"])

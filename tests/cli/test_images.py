@@ -182,5 +182,6 @@ class ReadyConfigs(Case):
                 ranks = re.search(r"mpirun -np (\d+)", path.read_text())
                 words = ["describe", "--ranks", ranks[1] if ranks else 1, "--config", path]
                 vocabulary = ["model.vocab_size=256"] if "sequence_length" in path.read_text() else []
-                done = self.vit_train(*words, settings=["model.init_from=null", *vocabulary])
+                family = ["model.type=llama"] if path.stem == "chat" else []  # which its folder would give
+                done = self.vit_train(*words, settings=["model.init_from=null", *vocabulary, *family])
                 self.assertNotRegex(done.stdout + done.stderr, "warning: (?!.*data/)")  # its data is not here

@@ -88,8 +88,8 @@ class Report(Case):
         score = read_metrics(self.folder / "runs/text", "eval")[-1]
         page = self.report("runs")
         self.assertEqual(self.done.stderr, "")
-        self.assertEqual(page.row("1 rank", 9)[8].strip(), f"{score['perplexity']:.2f}")
-        self.assertLessEqual({"tokens/s", "tokens", "Tokens a second", "Evaluation perplexity"}, set(page.texts))
+        self.assertEqual(page.row("1 rank", 11)[10].strip(), f"{score['perplexity']:.2f}")
+        self.assertLessEqual({"tokens/s", "tokens", "Tokens a second", "Test perplexity"}, set(page.texts))
         self.assertNotRegex(page.source, r"images/s|Images a|confusion\.json")
 
         self.write_run("runs/images", step_line(1))

@@ -61,7 +61,7 @@ TEST_CASE("a mistake is reported with its file, line, key and value", "[config]"
       {"parallel: {tensor: {size: 4, mode: 2d}}", "unknown key parallel.tensor; did you mean parallel.tp_size?"},
       {"NUM_EPOCHS: 2", "did you mean train.epochs?"},
       {"train: {mood: 5}", "unknown key train.mood; train has batch_size, epochs, steps, max_steps,"},
-      {"wandb: true", "unknown key wandb; a config has seed, device, precision, model, parallel,"},
+      {"wandb: true", "unknown key wandb; a config has seed, device, precision, model, lora, parallel,"},
       {"optimizer: {eps: 1e-60}", "not '1e-60'; in fp32 it rounds to 0"},
       {"optimizer: {betas: [0.9, 0.999999999]}", "in fp32 it rounds to 1"},
       {"seed: 1\n\nseed: 2", "run.yaml:3: seed is a duplicate"},

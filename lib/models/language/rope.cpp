@@ -95,6 +95,11 @@ void take_rope(const nlohmann::json& json, HubSettings& found) {
     if (!json[field].is_object()) throw InputError(fmt::format("{}: {} must be an object", found.path(), field));
     rope.update(json[field]);
   }
+  if (json.value("rope_parameters", nlohmann::json()).is_object() &&
+      json.value("rope_scaling", nlohmann::json()).is_object() && json["rope_parameters"] != json["rope_scaling"])
+    throw InputError(
+        found.path() +
+        ": with rope_scaling, transformers ignores rope_parameters. Move the scaling into rope_parameters");
   for (const auto& item : rope.items()) {
     if (item.value().is_structured())
       throw InputError(
