@@ -89,15 +89,18 @@ CublasLt::Layout CublasLt::layout_of(const Tensor& stack, Index count) {
   if (count == 1) return owner;
   const auto matrices = static_cast<std::int32_t>(count);
   const std::int64_t offset = stack.rows / count * leading(stack);
-  check_cublas(cublasLtMatrixLayoutSetAttribute(layout, CUBLASLT_MATRIX_LAYOUT_BATCH_COUNT, &matrices, sizeof matrices));
-  check_cublas(cublasLtMatrixLayoutSetAttribute(layout, CUBLASLT_MATRIX_LAYOUT_STRIDED_BATCH_OFFSET, &offset, sizeof offset));
+  check_cublas(
+      cublasLtMatrixLayoutSetAttribute(layout, CUBLASLT_MATRIX_LAYOUT_BATCH_COUNT, &matrices, sizeof matrices));
+  check_cublas(
+      cublasLtMatrixLayoutSetAttribute(layout, CUBLASLT_MATRIX_LAYOUT_STRIDED_BATCH_OFFSET, &offset, sizeof offset));
   return owner;
 }
 
 CublasLt::Plan CublasLt::make_plan(const LtCall& call) const {
   cublasLtMatmulDesc_t description = nullptr;
   const bool tf32 = tf32_ && call.a.dtype == DType::f32;
-  check_cublas(cublasLtMatmulDescCreate(&description, tf32 ? CUBLAS_COMPUTE_32F_FAST_TF32 : CUBLAS_COMPUTE_32F, CUDA_R_32F));
+  check_cublas(
+      cublasLtMatmulDescCreate(&description, tf32 ? CUBLAS_COMPUTE_32F_FAST_TF32 : CUBLAS_COMPUTE_32F, CUDA_R_32F));
   Plan plan{decltype(Plan::description)(description), layout_of(call.a, call.count), layout_of(call.b, call.count),
             layout_of(call.out, call.count)};
   set(description, CUBLASLT_MATMUL_DESC_TRANSA, call.transpose_b ? CUBLAS_OP_T : CUBLAS_OP_N);

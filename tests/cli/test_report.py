@@ -88,7 +88,7 @@ class Report(Case):
         score = read_metrics(self.folder / "runs/text", "eval")[-1]
         page = self.report("runs")
         self.assertEqual(self.done.stderr, "")
-        self.assertEqual(page.row("1 rank", 11)[10].strip(), f"{score['perplexity']:.2f}")
+        self.assertEqual(page.row("1 rank", 10)[9].strip(), f"{score['perplexity']:.2f}")
         self.assertLessEqual({"tokens/s", "tokens", "Tokens a second", "Test perplexity"}, set(page.texts))
         self.assertNotRegex(page.source, r"images/s|Images a|confusion\.json")
 

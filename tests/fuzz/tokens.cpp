@@ -35,7 +35,8 @@ void check(const std::string& path) {
   require(file.byte_of(file.tokens) == File::open(path).size(), "the tokens end where the file does");
   const TokenStream stream = join_files({file});
   std::vector<Index> tokens(stream.size());
-  require(test::input_error([&] { stream.source->read(0, tokens, Field::token); }) == "(no error)", "the tokens can be read");
+  require(test::input_error([&] { stream.source->read(0, tokens, Field::token); }) == "(no error)",
+          "the tokens can be read");
   const std::string bytes = read_text(path, file.byte_of(file.tokens));
   if (is_text_file(path)) file.require_utf8(0, bytes);
   const Index largest = std::min(file.largest_token(0, bytes), kLargestVocabulary);

@@ -18,7 +18,7 @@ struct Reference {
   Matrix q, k, v, d_out;
   Matrix out{q.rows, q.cols}, log_sum_exp{shape.samples.size() * shape.query_heads(), shape.queries.size()};
   Matrix d_q{q.rows, q.cols}, d_k{k.rows, k.cols}, d_v{k.rows, k.cols};
-  Index pairs = 0;  // of a query and a key that it sees
+  Index pairs = 0;     // of a query and a key that it sees
   Index document = 0;  // if set, sample s has documents of this many tokens, and s more
 
   void solve() {
@@ -35,14 +35,16 @@ struct Reference {
     while (count < shape.keys.size() && (!shape.causal || shape.keys.begin + count <= position)) ++count;
     Index hidden = 0;
     const auto is_early = [&](Index key) {
-      return (shape.window > 0 && key <= position - shape.window) || (document > 0 && key / (document + sample) < position / (document + sample));
+      return (shape.window > 0 && key <= position - shape.window) ||
+             (document > 0 && key / (document + sample) < position / (document + sample));
     };
     while (hidden < count && is_early(shape.keys.begin + hidden)) ++hidden;
     count -= hidden;
     pairs += count;
     const Index global_head =
         ((shape.samples.begin + sample) * shape.all_heads + shape.heads.begin) * shape.group + head;
-    const Index first_score = (global_head * shape.all_tokens + position) * shape.all_tokens + shape.keys.begin + hidden;
+    const Index first_score =
+        (global_head * shape.all_tokens + position) * shape.all_tokens + shape.keys.begin + hidden;
     const Index first_key = sample * shape.keys.size() + hidden;
     const Index own = head * dim;
     const Index shared = head / shape.group * dim;
@@ -215,11 +217,13 @@ TEST_CASE("attention within documents, also in a window", "[kernels]") {
     bench.set_gap(0);
     for (const auto& [document, window] : {std::pair{1, 0}, {7, 0}, {61, 0}, {61, 25}}) {
       INFO("documents of " << document << ", window " << window);
-      Reference r = drawn(bench, {{3, 5}, {0, 1}, {0, 150}, {0, 150}, 1, 150, 8, 2, true, window}, window > 0 ? 0.25F : 0);
+      Reference r =
+          drawn(bench, {{3, 5}, {0, 1}, {0, 150}, {0, 150}, 1, 150, 8, 2, true, window}, window > 0 ? 0.25F : 0);
       r.document = document;
       r.solve();
       std::vector<std::int32_t> positions(450, kPadding);  // of samples 2 to 4
-      for (int i = 0; i < 300; ++i) positions[150 + i] = i < 150 && document == 1 ? kPadding : i % 150 % (document + i / 150);
+      for (int i = 0; i < 300; ++i)
+        positions[150 + i] = i < 150 && document == 1 ? kPadding : i % 150 % (document + i / 150);
       r.shape.documents = {bench.put_ints(positions).row<std::int32_t>(0), 2};
       const AttentionBackward op = backward_of(bench, r, prepare(bench, r, bench.dtype(), 0), 0);
       bench.run(op.forward);

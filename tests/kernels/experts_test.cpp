@@ -25,7 +25,9 @@ struct RoutedTokens {
       }
     }
     bench.set_gap(0);
-    const auto numbers = [&](Index size) { return bench.put_ints(std::vector<std::int32_t>(size, -7)).row<std::int32_t>(0); };
+    const auto numbers = [&](Index size) {
+      return bench.put_ints(std::vector<std::int32_t>(size, -7)).row<std::int32_t>(0);
+    };
     routing = {bench.put(routes, DType::f32), kHeld, numbers(kHeld.size() + 1), numbers(room()), numbers(room())};
     bench.run(SortPairs{routing});
   }
@@ -60,7 +62,8 @@ TEST_CASE("the router takes the likeliest experts, the lower of two equal ones, 
     Matrix shares(1, 4);
     shares.values = {1, 0.5, 0.25, 0.25};
     for (const bool normalises : {false, true}) {
-      const ChooseExperts op{bench.put(logits, DType::f32), bench.put_ints({0, 1, kPadding}), bench.blank(3, 4, DType::f32), normalises};
+      const ChooseExperts op{bench.put(logits, DType::f32), bench.put_ints({0, 1, kPadding}),
+                             bench.blank(3, 4, DType::f32), normalises};
       const CountRoutes count{op, bench.put(shares, DType::f32), bench.blank(3, 5, DType::f32)};
       bench.run(op);
       bench.run(count);
@@ -117,8 +120,11 @@ TEST_CASE("grouped matmuls on uneven groups, of which one is empty", "[kernels]"
           dw(row, i % cols) += x(r, i / cols) * dy(r, i % cols);
         }
       }
-      const GroupedMatMul forward{routed.routing, routed.put_sorted(bench, x), bench.put(w), bench.blank(routed.room(), cols, bench.dtype())};
-      const GroupedMatMul backward{routed.routing, routed.put_sorted(bench, dy), forward.b, bench.blank(routed.room(), inner, bench.dtype()), false, true};
+      const GroupedMatMul forward{routed.routing, routed.put_sorted(bench, x), bench.put(w),
+                                  bench.blank(routed.room(), cols, bench.dtype())};
+      const GroupedMatMul backward{routed.routing, routed.put_sorted(bench, dy),
+                                   forward.b,      bench.blank(routed.room(), inner, bench.dtype()),
+                                   false,          true};
       bench.run(forward);
       bench.run(backward);
       bench.run(GroupedMatMul{routed.routing, forward.a, backward.a, d_weights, true});
@@ -137,8 +143,10 @@ TEST_CASE("SwiGLU times each pair's gate, and its gradients", "[kernels]") {
     Matrix y(dy.rows, dy.cols);
     Matrix dx(x.rows, x.cols);
     Matrix d_log_gates(routed.tokens, RoutedTokens::kChosen);
-    const GatedSwiGluBackward op{{routed.routing, routed.put_sorted(bench, x), bench.blank(routed.room(), y.cols, bench.dtype())},
-                                 routed.put_sorted(bench, dy), bench.put(d_log_gates, DType::f32)};
+    const GatedSwiGluBackward op{
+        {routed.routing, routed.put_sorted(bench, x), bench.blank(routed.room(), y.cols, bench.dtype())},
+        routed.put_sorted(bench, dy),
+        bench.put(d_log_gates, DType::f32)};
     for (Index i = 0; i < std::ssize(y.values); ++i) {
       const Index pair = routed.sorted[i / y.cols].number;
       const double factor = routed.routes.values[2 * pair + 1];
@@ -161,7 +169,8 @@ TEST_CASE("a grouped matmul gives the same bits on any number of threads", "[ker
   check_on_any_threads([](Bench& bench) {
     const RoutedTokens routed(bench, 400);
     const Tensor x = routed.put_sorted(bench, bench.random(routed.used(), 40));
-    const GroupedMatMul forward{routed.routing, x, bench.put(bench.random(160, 70)), bench.blank(routed.room(), 70, bench.dtype())};
+    const GroupedMatMul forward{routed.routing, x, bench.put(bench.random(160, 70)),
+                                bench.blank(routed.room(), 70, bench.dtype())};
     const GroupedMatMul gradient{routed.routing, x, forward.out, bench.put(filled(160, 70, 0), DType::f32), true};
     bench.run(forward);
     bench.run(gradient);

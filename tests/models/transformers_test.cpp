@@ -58,7 +58,10 @@ struct Fixture {
         recorded(folder),
         job([&] {
           // The folder's path may have spaces, so it cannot be one of `config_of`'s words.
-          Job made = make_job(config_of("data.source=generated" + recorded.words(), {"model.init_from=" + folder, "lora.init_from=" + (with_adapter ? folder + "/adapter" : "null")}), 1);
+          Job made = make_job(config_of("data.source=generated" + recorded.words(),
+                                        {"model.init_from=" + folder,
+                                         "lora.init_from=" + (with_adapter ? folder + "/adapter" : "null")}),
+                              1);
           open_data(made, world());
           return made;
         }()),
@@ -88,7 +91,8 @@ Loader loader_of(Worker& worker, const Batch& batch) {
 }
 
 TEST_CASE("the loss and every raw gradient are those of transformers", "[models]") {
-  for (const std::string name : {"vit", "dinov2", "gpt2", "llama", "llama_tied", "qwen2", "qwen3", "mistral", "mixtral", "qwen3_moe"}) {
+  for (const std::string name :
+       {"vit", "dinov2", "gpt2", "llama", "llama_tied", "qwen2", "qwen3", "mistral", "mixtral", "qwen3_moe"}) {
     INFO(name);
     Fixture fixture(name);
     const auto gradients = open_weights(fixture.folder + "/gradients", {});

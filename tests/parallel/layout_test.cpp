@@ -1,8 +1,8 @@
 #include <fmt/format.h>
 #include <fmt/ranges.h>
 
-#include <random>
 #include <numeric>
+#include <random>
 
 #include "lib/data/images/batches.hpp"
 #include "lib/data/tokens/batches.hpp"
@@ -30,9 +30,12 @@ std::string language_model(const std::string& type) {
 // Documents end at token 0, so a sample of 13 has one or two.
 std::string decoder(const std::string& type) {
   const std::string experts = "model.num_experts=5 model.router_aux_loss_coef=0.3 ";
-  const std::map<std::string, std::string> own{{"qwen3", "model.sliding_window=4 model.full_attention_layers=[0] "}, {"mixtral", experts},
-                                               {"qwen3_moe", experts + "model.moe_intermediate_size=16 model.mlp_only_layers=[1] "}};
-  return language_model(type) + "model.vocab_size=11 data.isolate_documents=true model.num_hidden_layers=3 " + (own.contains(type) ? own.at(type) : "");
+  const std::map<std::string, std::string> own{
+      {"qwen3", "model.sliding_window=4 model.full_attention_layers=[0] "},
+      {"mixtral", experts},
+      {"qwen3_moe", experts + "model.moe_intermediate_size=16 model.mlp_only_layers=[1] "}};
+  return language_model(type) + "model.vocab_size=11 data.isolate_documents=true model.num_hidden_layers=3 " +
+         (own.contains(type) ? own.at(type) : "");
 }
 
 std::string dinov2() {
@@ -89,7 +92,8 @@ double loss_of_five_samples(const Job& job, const World& ranks, Worker& worker) 
                           *generate_images(config.model.image_size, config.model.num_labels, 5).train);
   const Vocabulary vocabulary{config.model.vocab_size.value()};
   const TokenStream tokens = generate_tokens(vocabulary.size, 5 * config.sequence_length() + 1);
-  Loader loader = worker.loader(token_batches({.test = tokens}, vocabulary, config, Phase::evaluation), Phase::evaluation);
+  Loader loader =
+      worker.loader(token_batches({.test = tokens}, vocabulary, config, Phase::evaluation), Phase::evaluation);
   return worker.evaluate(loader).loss;
 }
 
@@ -225,7 +229,8 @@ TEST_CASE("a few layouts that reach most of the code match one rank", "[.][8 ran
         dinov2() + "pp_size=2 pp_schedule=zero_bubble num_microbatches=2 sep_size=2 model.freeze_layers=0",
         language_model("gpt2") + "tp_mode=3d tp_size=4 recompute=true optimizer.name=muon",
         language_model("llama") + "sep_size=2 sep_mode=ring_attn sharding_size=2 sharding_stage=3 precision=fp16",
-        decoder("qwen3_moe") + "dp_size=2 ep_size=2 tp_size=2 lora.r=3 lora.dropout=0.2", decoder("mixtral") + "sharding_size=3 ep_size=3"})
+        decoder("qwen3_moe") + "dp_size=2 ep_size=2 tp_size=2 lora.r=3 lora.dropout=0.2",
+        decoder("mixtral") + "sharding_size=3 ep_size=3"})
     check_matches(words + small);
 }
 
@@ -336,12 +341,14 @@ TEST_CASE("drawn shapes with documents, windows, adapters and experts match one 
     const std::string type = std::array{"mixtral", "qwen3_moe", "qwen3", "mixtral", "gpt2"}[number % 5];
     if (type == "qwen3_moe") words += " model.mlp_only_layers=[]";
     words += draw.keys({{"data.sequence_length", 2, 19}});
-    if (type == "gpt2" || draw(0, 2) == 0) words += draw.keys({{"lora.r", 1, 9}}) + (draw(0, 1) == 0 ? " lora.dropout=0.3" : "");
+    if (type == "gpt2" || draw(0, 2) == 0)
+      words += draw.keys({{"lora.r", 1, 9}}) + (draw(0, 1) == 0 ? " lora.dropout=0.3" : "");
     if (type != "gpt2") words += draw.keys({{"model.sliding_window", 2, 25}, {"model.hidden_size", 10, 50}});
     if (type == "mixtral" || type == "qwen3_moe") {
       const int replicas = job_of(decoder(type) + words).mesh.size(data_axes());
       words += fmt::format(" ep_size={}", std::gcd(replicas, std::array{4, 4, 2, 1}[draw(0, 3)]));
-      words += draw.keys({{"model.num_experts", 3, 9}, {"model.num_experts_per_tok", 2, 3}, {"model.intermediate_size", 1, 40}});
+      words += draw.keys(
+          {{"model.num_experts", 3, 9}, {"model.num_experts_per_tok", 2, 3}, {"model.intermediate_size", 1, 40}});
     }
     check_matches(decoder(type) + words);
   }
@@ -349,10 +356,11 @@ TEST_CASE("drawn shapes with documents, windows, adapters and experts match one 
 
 // A router of zeros ties all experts, so every token takes the first two.
 TEST_CASE("any routing matches one rank", "[.][8 ranks]") {
-  for (const std::string layout : {"dp_size=8 ep_size=8", "dp_size=3 sharding_size=2 ep_size=6 sharding_stage=3 train.batch_size=2",
-                                   "sharding_size=4 ep_size=2 tp_mode=2d tp_size=2 tp_grid=[2,1] sharding_stage=2 recompute=true",
-                                   "dp_size=2 ep_size=2 tp_mode=3d tp_size=4 num_slices=2 model.num_experts=2 precision=bf16",
-                                   "dp_size=2 ep_size=2 sep_size=2 model.freeze_layers=1 model.num_experts=2 precision=fp16"})
+  for (const std::string layout :
+       {"dp_size=8 ep_size=8", "dp_size=3 sharding_size=2 ep_size=6 sharding_stage=3 train.batch_size=2",
+        "sharding_size=4 ep_size=2 tp_mode=2d tp_size=2 tp_grid=[2,1] sharding_stage=2 recompute=true",
+        "dp_size=2 ep_size=2 tp_mode=3d tp_size=4 num_slices=2 model.num_experts=2 precision=bf16",
+        "dp_size=2 ep_size=2 sep_size=2 model.freeze_layers=1 model.num_experts=2 precision=fp16"})
     check_matches(decoder("mixtral") + layout, 3);
   on_layout(decoder("mixtral") + "dp_size=4 ep_size=4", [](const Job& job, const World& ranks) {
     Launch launch(job, ranks, ranks.connector());
@@ -370,8 +378,12 @@ TEST_CASE("any routing matches one rank", "[.][8 ranks]") {
 
 TEST_CASE("adapters of image models, with whole modules, match one rank", "[.][8 ranks]") {
   check_matches("lora.r=3 lora.dropout=0.2 tp_mode=3d tp_size=8 train.weight_average=0.5");
-  check_matches("lora.r=8 lora.target_modules=[query,fc2] lora.modules_to_save=[layernorm_after] tp_mode=2d tp_size=4 sep_size=2 precision=bf16");
-  check_matches(dinov2() + "lora.r=2 lora.modules_to_save=[projection] pp_size=2 pp_schedule=zero_bubble sharding_size=3 sharding_stage=3");
+  check_matches(
+      "lora.r=8 lora.target_modules=[query,fc2] lora.modules_to_save=[layernorm_after] tp_mode=2d tp_size=4 sep_size=2 "
+      "precision=bf16");
+  check_matches(
+      dinov2() +
+      "lora.r=2 lora.modules_to_save=[projection] pp_size=2 pp_schedule=zero_bubble sharding_size=3 sharding_stage=3");
 }
 
 TEST_CASE("GPT-2 and Llama match one rank in every mode, schedule and ZeRO stage", "[.][8 ranks]") {
