@@ -1,5 +1,6 @@
 #include "kernels/cpu/matmul.hpp"
 
+#include <array>
 #include <numeric>
 #include <utility>
 #include <vector>
@@ -20,7 +21,7 @@ constexpr Index kMostCols = 1024;  // of a block of a weight's gradient, whose s
 
 // Each call has a number, by which a thread knows whether the panel that it holds is still good.
 std::atomic<Index> calls;
-thread_local std::pair<Index, Index> held;
+thread_local std::array<Index, 2> held;
 
 Range tiles_of(const MatMul& op) { return {0, ceil_div(op.out.rows, kTileRows)}; }
 Range rows_of(const MatMul& op, Range tiles) { return Range{0, op.out.rows}.overlap(tiles.scaled(kTileRows)); }
@@ -54,7 +55,7 @@ void multiply_by_panels(const MatMul& op) {
       const MatMulBlock block{rows, cols_of(op, strips_of(op).share(panels, panel)), {0, op.a.cols}};
       const MatMulBlock next{Range{0, op.out.rows}.overlap({rows.end, rows.end + rows.size()}), block.cols,
                              block.inner};
-      const bool is_held = std::exchange(held, {call, panel}) == std::pair{call, panel};
+      const bool is_held = std::exchange(held, {call, panel}) == std::array{call, panel};
       multiply_block(op, block, next, one_block ? PackedB::discard : is_held ? PackedB::reuse : PackedB::keep);
     }
   });
@@ -151,7 +152,7 @@ void multiply(const GroupedMatMul& op) {
   share_out(std::ssize(blocks), {1, 1}, [&](Range task) {
     const auto& [group, panel, block] = blocks[task.begin];
     const bool goes_on = task.end < std::ssize(blocks) && blocks[task.end].group == group;
-    const bool is_held = std::exchange(held, {call, panel}) == std::pair{call, panel};
+    const bool is_held = std::exchange(held, {call, panel}) == std::array{call, panel};
     multiply_block(whole_matmul_of(op, group), block, goes_on ? blocks[task.end].block : block,
                    panel < 0 ? PackedB::discard
                    : is_held ? PackedB::reuse

@@ -86,7 +86,7 @@ __global__ void __launch_bounds__(kMostThreadsOfRow<T>, 1) cross_entropy(const C
   const Target& target = op.targets[row];
   const int label = threadIdx.x == 0 ? target.label : target.other_label;
   const int label_col = label - static_cast<int>(op.first_class);
-  const bool mends = threadIdx.x < (target.label == target.other_label ? 1 : 2) && target.label != kNoLabel &&
+  const bool mends = threadIdx.x < (target.label == target.other_label ? 1U : 2U) && target.label != kNoLabel &&
                      Range{0, op.logits.cols}.contains(label_col) && share_of(target, label) > 0;
   const float logit = mends ? load(op.logits, row, label_col)[0] : 0;
   __syncthreads();

@@ -31,8 +31,8 @@ List joined_on_rank_0(const World& world, const Make& make) {
 
 template <class Make>
 auto joined_on_all_ranks(const World& world, const Make& make) {
-  const auto all = joined_on_rank_0(world, make);
-  return made_on_rank_0(world, [&] { return all; });
+  auto all = joined_on_rank_0(world, make);
+  return made_on_rank_0(world, [&] { return std::move(all); });
 }
 
 }  // namespace vit

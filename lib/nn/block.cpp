@@ -36,7 +36,7 @@ class Block final : public Layer {
  private:
   struct Saved {
     AttentionBranch::Saved attention;
-    typename Mlp::Saved mlp;
+    Mlp::Saved mlp;
   };
 
   Context& context_;

@@ -1,5 +1,7 @@
 #include "lib/parallel/whole_rows.hpp"
 
+#include <ranges>
+
 namespace vit {
 
 MatmulPlan WholeRows::plan_at(const Place& place, Index features) {
@@ -35,9 +37,9 @@ Tensor WholeRows::gather(const Rows& rows, Tensor x) const {
 }
 
 Tensor WholeRows::reduce(const Rows& rows, Tensor term) const {
-  for (auto hop = hops_.rbegin(); hop != hops_.rend(); ++hop) {
-    const Tensor stored{.rows = plan_.x.shard(context_.place, rows).size(), .cols = hop->stored_features};
-    term = hop->exchange.finish_reduce(hop->exchange.start_reduce(rows, term, stored));
+  for (const auto& hop : std::views::reverse(hops_)) {
+    const Tensor stored{.rows = plan_.x.shard(context_.place, rows).size(), .cols = hop.stored_features};
+    term = hop.exchange.finish_reduce(hop.exchange.start_reduce(rows, term, stored));
   }
   return term;
 }

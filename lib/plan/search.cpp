@@ -41,18 +41,6 @@ struct Option {
   Estimate estimate;
 };
 
-// A stable sort. Clang rejects std::stable_sort of GCC 12's library, as deprecated within.
-template <class Item>
-void sort_by(std::vector<Item>& items, const auto& key) {
-  std::multimap<double, Item> sorted;
-  for (Item& item : items) {
-    const double place = key(item);
-    sorted.emplace(place, std::move(item));
-  }
-  items.clear();
-  for (auto& [place, item] : sorted) items.push_back(std::move(item));
-}
-
 // Options of one kind and schedule, best estimate first. Estimates err alike for those.
 struct Queue {
   std::deque<Option> options;
@@ -90,7 +78,7 @@ class Search {
   // Dry-runs the first option of each queue, and then the options that look best once their queue's estimates are
   // corrected by what its last dry run showed.
   Found finish(Goal goal) {
-    sort_by(options_, [&](const Option& option) { return score(option.estimate); });
+    std::ranges::stable_sort(options_, {}, [&](const Option& option) { return score(option.estimate); });
     std::map<std::pair<MeshChoice::Kind, PipelineKind>, Queue> queues;
     for (const Option& option : options_) {
       if (option.estimate.bytes < kMayFit * memory())
@@ -165,7 +153,7 @@ class Search {
 
   // Of one mesh's options, this keeps each schedule's best, and some leaner ones in case that turns out not to fit.
   void keep_best(std::vector<Option> options) {
-    sort_by(options, [&](const Option& option) { return score(option.estimate); });
+    std::ranges::stable_sort(options, {}, [&](const Option& option) { return score(option.estimate); });
     std::map<PipelineKind, double> least_bytes;
     for (const Option& option : options) {
       double& bytes = least_bytes.try_emplace(option.tuning.schedule, kNever).first->second;
@@ -185,7 +173,7 @@ class Search {
   // Lists equal layouts once, except that each mode's best full grid is always shown.
   static std::vector<Candidate> shortlist(const std::map<MeshChoice, Candidate>& best) {
     std::vector<std::pair<MeshChoice, Candidate>> all(best.begin(), best.end());
-    sort_by(all, [](const auto& entry) { return entry.second.cost.seconds; });
+    std::ranges::stable_sort(all, {}, [](const auto& entry) { return entry.second.cost.seconds; });
     std::vector<Candidate> list;
     std::set<MeshChoice::Kind> kinds;
     std::set<MeshChoice> listed;  // in their plain spelling

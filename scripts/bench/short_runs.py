@@ -45,7 +45,8 @@ def train(
         folder = Path(name)
         for file, records in [*((f"data_batch_{i}", 800) for i in range(1, 6)), ("test_batch", 1)]:
             (folder / f"{file}.bin").write_bytes(b"".join(bytes([i % 10]) + os.urandom(3072) for i in range(records)))
-        defaults = [f"data.path={folder}", "checkpoint.keep=0", f"output.dir={folder / 'run'}"]
+        defaults = ["checkpoint.keep=0", f"output.dir={folder / 'run'}"]
+        defaults += [] if "data.source=generated" in settings else [f"data.path={folder}"]
         words = [*launcher, BINARY, *flags, *options([*defaults, *settings])]
         output = subprocess.run(words, capture_output=True, text=True, check=True, timeout=timeout).stdout
         lines = map(json.loads, (folder / "run/metrics.jsonl").read_text().splitlines())

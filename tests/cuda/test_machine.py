@@ -61,7 +61,8 @@ class Work(GpuCase):
         shorter, longer = (self.run_job(f"train.max_steps={steps}", ranks=2).counts for steps in (2, 3))
         added = {kind: longer[kind] - shorter[kind] for kind in longer if longer[kind] != shorter[kind]}
         self.assertLess(added.pop("bytes_up"), IMAGE_BYTES)
-        self.assertEqual(added, {"graph": 2, "copy": 2 * 3, "bytes_down": 2 * 32})
+        # Each rank uploads the step's state, the targets and the crops, and downloads the totals.
+        self.assertEqual(added, {"graph": 2, "copy": 2 * 4, "bytes_down": 2 * 32})
         self.assertGreater(longer["captured_nccl"], 0)
         self.assertNotIn("graph", self.run_job("cuda.graphs=false").counts)
 

@@ -16,7 +16,9 @@
 namespace vit::test {
 namespace {
 
-struct Sample : Target, Crop {};
+struct Sample : Target {
+  Crop crop;
+};
 
 std::vector<Sample> samples_of(const Batch& batch) {
   std::vector<Sample> samples;
@@ -112,20 +114,20 @@ TEST_CASE("crops and flips cover their range, and a share of a batch is that par
   std::set<int> shifts;
   std::set<int> flips;
   for (std::size_t i = 0; i < 100; ++i) {
-    CHECK(samples_of(half)[i].shift_y == samples_of(whole)[100 + i].shift_y);
-    shifts.insert(samples_of(half)[i].shift_x);
-    flips.insert(samples_of(half)[i].flip);
+    CHECK(samples_of(half)[i].crop.shift_y == samples_of(whole)[100 + i].crop.shift_y);
+    shifts.insert(samples_of(half)[i].crop.shift_x);
+    flips.insert(samples_of(half)[i].crop.flip);
   }
   CHECK(shifts == std::set{-4, -3, -2, -1, 0, 1, 2, 3, 4});
   CHECK(flips == std::set{0, 1});
   shifts.clear();
   const Config narrow = config_of("train.batch_size=200 data.crop_padding=1");
   const Batch shifted = loader_of(*data.train, narrow, Phase::training).get(1);
-  for (const Sample& sample : samples_of(shifted)) shifts.insert({sample.shift_x, sample.shift_y});
+  for (const Sample& sample : samples_of(shifted)) shifts.insert({sample.crop.shift_x, sample.crop.shift_y});
   CHECK(shifts == std::set{-1, 0, 1});
   const Batch scored = loader_of(*data.train, config, Phase::evaluation).get(0);
   for (const Sample& sample : samples_of(scored))
-    CHECK((sample.shift_x == 0 && sample.shift_y == 0 && sample.flip == 0));
+    CHECK((sample.crop.shift_x == 0 && sample.crop.shift_y == 0 && sample.crop.flip == 0));
 }
 
 TEST_CASE("decoding, resizing and RandAugment's operations give Pillow's bytes", "[data]") {
@@ -174,7 +176,7 @@ std::pair<Box, Index> changed(const Batch& batch, const Sample& sample) {
   Box box{{32, 0}, {32, 0}};
   Index count = 0;
   for (Index i = 0; i < 3072; ++i) {
-    if (std::cmp_equal(batch.inputs[Index{sample.image} * 3072 + i], sample.label)) continue;
+    if (std::cmp_equal(batch.inputs[Index{sample.crop.image} * 3072 + i], sample.label)) continue;
     const auto widen = [](Range range, Index at) {
       return Range{std::min(range.begin, at), std::max(range.end, at + 1)};
     };
@@ -192,7 +194,7 @@ TEST_CASE("a mixed image has as much of its partner as its target has", "[data]"
   for (int position = 0; position < 249; ++position) {
     const Sample sample = samples_of(batch)[position];
     if (sample.other_share > 0) CHECK(sample.other_label == samples_of(batch)[248 - position].label);
-    const std::uint8_t* pixels = &batch.inputs[Index{sample.image} * 3072];
+    const std::uint8_t* pixels = &batch.inputs[Index{sample.crop.image} * 3072];
     const auto [box, count] = changed(batch, sample);
     if (count == 0 || count == 3072) {
       CHECK(std::abs(pixels[0] - std::lerp(sample.label, sample.other_label, sample.other_share)) < 0.51);
@@ -235,7 +237,7 @@ TEST_CASE("erasing fills one box with noise, as often as it is told to", "[data]
     ++erased;
     const Index area = box.y.size() * box.x.size();
     CHECK((area >= 15 && area <= 365 && 10 * count > 27 * area));  // 2% to a third, with the sides rounded
-    const auto image = batch.inputs.begin() + Index{sample.image} * 3072;
+    const auto image = batch.inputs.begin() + Index{sample.crop.image} * 3072;
     CHECK(std::set(image, image + 3072).size() > 30);
   }
   CHECK(std::abs(erased - 150) < 25);
@@ -266,10 +268,11 @@ TEST_CASE("the host crops and flips as the backend does", "[data]") {
   op.images = {reinterpret_cast<std::byte*>(stored.inputs.data()), DType::u8, 20, 4800};
   std::vector<std::uint8_t> wanted;
   for (const Sample& sample : samples_of(stored)) {
-    for (Index i = 0; i < 4800; ++i) wanted.push_back(image_byte(op, sample, i / 1600, i / 40 % 40, i % 40));
+    for (Index i = 0; i < 4800; ++i) wanted.push_back(image_byte(op, sample.crop, i / 1600, i / 40 % 40, i % 40));
   }
   CHECK((got.inputs == wanted));
-  for (const Sample& sample : samples_of(got)) CHECK((sample.shift_x == 0 && sample.shift_y == 0 && sample.flip == 0));
+  for (const Sample& sample : samples_of(got))
+    CHECK((sample.crop.shift_x == 0 && sample.crop.shift_y == 0 && sample.crop.flip == 0));
 }
 
 TEST_CASE("a random resized crop lies in the image, and covers its range of areas and shapes", "[data]") {

@@ -1,4 +1,5 @@
 #include <cmath>
+#include <numbers>
 
 #include "kernels/routing.hpp"
 #include "tests/kernels/bench.hpp"
@@ -58,7 +59,7 @@ TEST_CASE("the router takes the likeliest experts, the lower of two equal ones, 
   on_every_backend([](Bench& bench) {
     bench.set_gap(0);
     Matrix logits(3, 4);
-    logits.values = {0, std::log(3), std::log(2), std::log(2), 0, 0, 0, 0, 1, 2, 3, 4};
+    logits.values = {0, std::log(3), std::numbers::ln2, std::numbers::ln2, 0, 0, 0, 0, 1, 2, 3, 4};
     Matrix shares(1, 4);
     shares.values = {1, 0.5, 0.25, 0.25};
     for (const bool normalises : {false, true}) {

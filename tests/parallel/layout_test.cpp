@@ -125,7 +125,7 @@ void check_ema(const Job& job, const World& ranks, Launch& launch) {
   worker.optimizer().with_ema([&] { averaged = loss_of_five_samples(job, ranks, worker); });
   CHECK((download(slots.front()) == weights));
   for (std::size_t i = 0; i < average.size(); ++i) {
-    if (!parameters.all()[i].spec.training.frozen) parameters.set(parameters.all()[i], average[i]);
+    if (!average[i].empty()) parameters.set(parameters.all()[i], average[i]);
   }
   parameters.refresh_compute_weights();
   CHECK(loss_of_five_samples(job, ranks, worker) == averaged);
@@ -369,7 +369,7 @@ TEST_CASE("any routing matches one rank", "[.][8 ranks]") {
       if (one.spec.name.ends_with(".gate.weight")) parameters.set(one, std::vector<float>(one.value.size()));
     }
     const Verdict verdict = compare_with_one_rank(job, ranks, launch, 1);
-    CHECK(verdict.passed());
+    if (ranks.rank() == 0) CHECK(verdict.passed());
     for (const Parameter& one : parameters.all()) {
       if (one.spec.training.is_statistic) CHECK(parameters.download(one.value) == std::vector<float>{1, 1, 0, 0, 0, 0});
     }

@@ -23,7 +23,7 @@ template <class In, class LayoutA, class LayoutB, class Out>
 void run(cudaStream_t stream, const GroupedProblems& problems, float beta) {
   constexpr auto kPlain = cutlass::ComplexTransform::kNone;
   using Epilogue = cutlass::epilogue::thread::LinearCombination<Out, 16 / sizeof(Out), float, float>;
-  using Kernel = typename gemm::kernel::DefaultGemmGrouped<
+  using Kernel = gemm::kernel::DefaultGemmGrouped<
       In, LayoutA, kPlain, 8, In, LayoutB, kPlain, 8, Out, RowMajor, float, cutlass::arch::OpClassTensorOp,
       cutlass::arch::Sm80, gemm::GemmShape<128, 128, 32>, gemm::GemmShape<64, 64, 32>, gemm::GemmShape<16, 8, 16>,
       Epilogue, gemm::threadblock::GemmBatchedIdentityThreadblockSwizzle, 4,

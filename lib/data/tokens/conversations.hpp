@@ -8,7 +8,7 @@ namespace vit {
 
 // Holds some out if there is no file to score, settles the keys that follow, and packs both splits. Throws InputError
 // if one is too long and the config does not say what to do.
-void pack_conversations(TokenSplits& data, const Survey& survey, const Config& config, const DataRequest& request);
+void pack_conversations(TokenSplits& data, const Survey& survey, const Config& given, const DataRequest& request);
 
 std::vector<Index> marks_of(const TokenStream& stream, const Conversation& conversation);
 

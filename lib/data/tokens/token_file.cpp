@@ -187,7 +187,8 @@ bool seem_to_be(std::string_view sample) {
   Index others = 0;  // than zero
   for (Index at = 0; at + Index{sizeof(Real)} <= std::ssize(sample); at += sizeof(Real)) {
     const double size = std::abs(number_at<Real>(sample, at));
-    if (size != 0 && !(size > 1e-12 && size < 1e8)) return false;
+    const bool is_usual = size > 1e-12 && size < 1e8;
+    if (size != 0 && !is_usual) return false;
     others += size != 0 ? 1 : 0;
   }
   return others >= 16;

@@ -193,7 +193,8 @@ void Tokenizer::pin(std::optional<Index> last_token) {
 std::optional<Index> Tokenizer::first_conflict_with(const Tokenizer& other) const {
   if (other.tokens_.empty() && other.files_.contains(kSentencePiece)) {  // which has its tokens' texts, in their order
     for (std::size_t at = 0; const auto& [id, text] : tokens_) {
-      if (!added_.contains(id) && (at = other.files_.at(kSentencePiece).find(text, at)) == std::string::npos) return id;
+      if (!added_.contains(id)) at = other.files_.at(kSentencePiece).find(text, at);
+      if (at == std::string::npos) return id;
     }
   }
   std::set<std::string_view> known;

@@ -283,8 +283,9 @@ class Decoder final : public CausalLm {
   void take_lists_of_layers(Config& config, nlohmann::json& json, const std::string& path, bool slides) const {
     const nlohmann::json types = json["layer_types"];
     for (const nlohmann::json& kind : types) {
-      const bool is_full = kind == "full_attention";
-      if (slides ? kind != "sliding_attention" && !(is_full && family_.window == Window::by_layer) : !is_full)
+      const bool fits = kind == "full_attention" ? !slides || family_.window == Window::by_layer
+                                                 : slides && kind == "sliding_attention";
+      if (!fits)
         throw InputError(
             fmt::format("{}: layer_types has {}, which this {} cannot have", path, printable(kind.dump()), type()));
     }

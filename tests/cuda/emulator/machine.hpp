@@ -52,7 +52,7 @@ void write(Number type, void* base, std::int64_t index, float value);
 
 void enqueue(cudaStream_t stream, const std::string& kind, std::function<void()> work);
 void count_issued(const std::string& kind);  // as captured_KIND during a capture
-void spend(double milliseconds);             // on the clock that events read, besides a little for each piece of work
+void spend(double more);  // milliseconds on the clock that events read, besides a little for each piece of work
 bool others_are_busy(cudaStream_t stream);
 void require_no_capture(const char* call);
 void finish_all();

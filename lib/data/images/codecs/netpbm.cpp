@@ -14,7 +14,8 @@ Index take_number(std::string_view& text, const Extent& file, std::size_t most_d
     text.remove_prefix(std::min(text.find_first_not_of(" \t\r\n"), text.size()));
   }
   unsigned number = 0;
-  const auto [end, error] = std::from_chars(text.data(), text.data() + std::min(text.size(), most_digits), number);
+  const std::string_view digits = text.substr(0, most_digits);
+  const auto [end, error] = std::from_chars(digits.data(), digits.data() + digits.size(), number);
   if (error != std::errc{}) file.refuse("this Netpbm image is damaged or cut short");
   text.remove_prefix(end - text.data());
   return number;
