@@ -16,6 +16,12 @@ target_sources(vit_kernels PRIVATE $<TARGET_OBJECTS:vit_cuda_host>)
 target_link_libraries(vit_kernels PRIVATE fmt::fmt)
 
 file(GLOB kernels CONFIGURE_DEPENDS *.cu)
+if(CMAKE_UNITY_BUILD)  # which CMake applies to CUDA only from 3.31 on. Most of nvcc's time goes to the headers.
+  list(TRANSFORM kernels REPLACE "(.+)" "#include \"\\1\"\n" OUTPUT_VARIABLE includes)
+  string(JOIN "" includes ${includes})
+  set(kernels ${CMAKE_CURRENT_BINARY_DIR}/kernels.cu)
+  file(CONFIGURE OUTPUT ${kernels} CONTENT "${includes}")
+endif()
 add_library(vit_cuda_device OBJECT ${kernels} cutlass/grouped.cu)
 if(CUTLASS_INCLUDE_DIR)
   target_include_directories(vit_cuda_device SYSTEM PRIVATE ${CUTLASS_INCLUDE_DIR})
