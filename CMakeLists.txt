@@ -56,8 +56,9 @@ set(flags -Wall -Wextra -Wpedantic -Wno-missing-field-initializers)
 if(CMAKE_CXX_COMPILER_ID STREQUAL GNU AND CMAKE_CXX_COMPILER_VERSION MATCHES "^12\\.")
   list(APPEND flags -Wno-restrict)  # GCC 12 sees an overlap in "literal" + std::string
 endif()
-if(CMAKE_CXX_COMPILER_ID STREQUAL GNU)
+if(CMAKE_CXX_COMPILER_ID STREQUAL GNU AND CMAKE_UNITY_BUILD)
   list(APPEND flags -Wno-subobject-linkage)  # GCC takes each file of a unity build for a header
+  list(APPEND flags --param=ggc-min-heapsize=800000)  # in KiB. Collecting garbage sooner costs a tenth of its time.
 endif()
 if(VIT_SANITIZE)
   list(APPEND flags -fsanitize=address,undefined -fno-sanitize-recover=all -fno-omit-frame-pointer)
