@@ -1,4 +1,6 @@
 // Kernels that treat each element, or each pair of elements, on its own.
+#include <utility>
+
 #include "kernels/cuda/octets.cuh"
 #include "kernels/routing.hpp"
 
@@ -142,7 +144,7 @@ __global__ void rope(const RopePairs all) {
   const Octet sine = load8<Wide<T>>(angles, 1, spot.col) * (op.inverse ? -1.0F : 1.0F);
   const Octet low = load8<T>(from, 0, spot.col);
   const Octet high = load8<T>(from, 1, spot.col);
-  const bool turns = head <= static_cast<unsigned>(op.group);
+  const bool turns = std::cmp_less_equal(head, op.group);
   store8<T>(to, 0, spot.col, turns ? each<8>([&](int i) { return low[i] * cosine[i] - high[i] * sine[i]; }) : low);
   store8<T>(to, 1, spot.col, turns ? high * cosine + low * sine : high);
 }

@@ -12,7 +12,11 @@ Matrix product(const Matrix& a, const Matrix& b, const MatMul& op, Matrix out) {
   for (Index r = 0; r < out.rows; ++r) {
     for (Index k = 0; k < (op.transpose_a ? a.rows : a.cols); ++k) {
       const double left = op.transpose_a ? a(k, r) : a(r, k);
-      for (Index c = 0; c < out.cols; ++c) out(r, c) += left * (op.transpose_b ? b(c, k) : b(k, c));
+      // Through pointers, because a debug build would spend minutes in calls.
+      const double* right = b.values.data() + (op.transpose_b ? k : k * b.cols);
+      const Index stride = op.transpose_b ? b.cols : 1;
+      double* sums = out.values.data() + r * out.cols;
+      for (Index c = 0; c < out.cols; ++c) sums[c] += left * right[c * stride];
     }
   }
   return out;

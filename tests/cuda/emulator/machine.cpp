@@ -18,6 +18,7 @@ namespace {
 
 constexpr std::size_t kAddressSpace = std::size_t{1} << 36U;
 constexpr std::size_t kGap = 256;  // between allocations
+constexpr std::size_t kHugePage = std::size_t{2} << 20U;
 
 struct Counts : std::map<std::string, std::int64_t> {
   ~Counts() {
@@ -33,6 +34,12 @@ struct Memory {
       static_cast<char*>(mmap(nullptr, kAddressSpace, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0));
   Allocations allocations;
   std::size_t in_use = 0;
+
+  // Every wait opens and closes all pages, which is quicker when they are few.
+  Memory() {
+    base += -reinterpret_cast<std::uintptr_t>(base) % kHugePage;
+    if (setting("EMULATED_DRY", 0) == 0) madvise(base, kAddressSpace - kHugePage, MADV_HUGEPAGE);
+  }
 
   std::size_t extent() const {
     return allocations.empty()
@@ -90,7 +97,8 @@ void free_on_device(void* pointer) {
 std::size_t bytes_in_use() { return memory.in_use; }
 
 void open_device_memory(bool open) {
-  require(mprotect(memory.base, memory.extent(), open ? PROT_READ | PROT_WRITE : PROT_NONE) == 0, "mprotect failed");
+  const std::size_t bytes = (memory.extent() + kHugePage - 1) / kHugePage * kHugePage;
+  require(mprotect(memory.base, bytes, open ? PROT_READ | PROT_WRITE : PROT_NONE) == 0, "mprotect failed");
 }
 
 bool is_within(const Allocations& allocations, const void* pointer, std::size_t bytes) {
