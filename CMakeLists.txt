@@ -15,7 +15,7 @@ set(CMAKE_CXX_SCAN_FOR_MODULES OFF)
 set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
 # Most of a file's time goes to its headers, so files are compiled ten at a time. The `lint` preset has them one by one.
 option(CMAKE_UNITY_BUILD "Compile several files as one" ON)
-set(CMAKE_UNITY_BUILD_BATCH_SIZE 10)
+set(CMAKE_UNITY_BUILD_BATCH_SIZE 10 CACHE STRING "How many; 0 is a whole folder")
 set(CMAKE_RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR})
 
 find_program(CCACHE ccache)

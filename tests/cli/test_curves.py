@@ -5,7 +5,7 @@ import os
 
 from harness import ROOT, Case, read_metrics
 
-SETTINGS = ["data.source=generated", "train.max_steps=10", "output.dir=run"]
+SETTINGS = ["data.source=generated", "train.max_steps=10", "data.max_test_images=16", "output.dir=run"]
 ONE_RANK = (
     "parallel={tp_size: 1, tp_depth: null, pp_size: 1, virtual_pp_size: 1, dp_size: 1, sharding_size: 1, sep_size: 1}"
 )

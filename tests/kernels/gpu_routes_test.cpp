@@ -92,17 +92,17 @@ TEST_CASE("16-bit attention runs on the libraries, at up to 131,072 tokens", "[.
   }
 }
 
-struct Step {
+struct TakenStep {
   double pass_bytes = 0;  // of forward and backward
   std::map<std::string, Kernels> routes;
 };
 
 // Of one rank, whose traffic is left out.
-Step step_of(const std::string& words, int rank = 0) {
+TakenStep step_of(const std::string& words, int rank = 0) {
   const Job job = job_of("data.source=generated " + words).placed({.on_gpus = true});
   WatchedGpu gpu;
   Worker worker(job, rank, *gpu.backend, {}, dry_run(job, rank).arenas);
-  Step step;
+  TakenStep step;
   worker.step({.size = job.config.train.batch_size}, 1, 0, [&] { step = {gpu.backend->pass_bytes(), gpu.routes}; });
   return step;
 }
@@ -111,7 +111,7 @@ Step step_of(const std::string& words, int rank = 0) {
 TEST_CASE("large matmuls are aligned, whatever the vocabulary, the width or the shard", "[.][routes]") {
   const auto copies = [](const std::string& words, int rank = 0) {
     INFO(words);
-    Step step = step_of(
+    TakenStep step = step_of(
         "precision=fp16 model.type=gpt2 model.num_hidden_layers=1 model.vocab_size=50257 train.batch_size=8 " + words,
         rank);
     CHECK(step.routes["a matmul"] == Kernels{"cuBLASLt"});

@@ -14,7 +14,7 @@ namespace {
 
 namespace fs = std::filesystem;
 using Images = std::vector<FolderImage>;
-using Names = std::set<std::string>;
+using NameSet = std::set<std::string>;
 
 [[noreturn]] void refuse(const DataConfig& data, const std::string& path, const std::string& cause) {
   throw InputError(fmt::format("{}: {}. data.skipped_images leaves out images and folders",
@@ -27,16 +27,16 @@ std::string folder_in(const std::string& parent, const std::string& path) {
   return path.starts_with(parent) && end < path.size() ? path.substr(parent.size(), end - parent.size()) : "";
 }
 
-Names folders_in(const std::string& parent, const Images& images) {
-  Names names;
+NameSet folders_in(const std::string& parent, const Images& images) {
+  NameSet names;
   for (const FolderImage& image : images) names.insert(folder_in(parent, image.path));
   names.erase("");
   return names;
 }
 
 // Goes down while one folder holds all the others, unless that is a class, or a split that holds no splits.
-std::string past_lone_folders(const std::string& folder, const Images& images, const Names& classes, bool is_top) {
-  const Names names = folders_in(folder, images);
+std::string past_lone_folders(const std::string& folder, const Images& images, const NameSet& classes, bool is_top) {
+  const NameSet names = folders_in(folder, images);
   if (names.size() != 1 || classes.contains(*names.begin())) return folder;
   const std::string inner = folder + *names.begin() + "/";
   std::set<std::optional<DataSplit>> kinds;
@@ -73,13 +73,13 @@ void split_by_inner_folder(FolderImage& image, const std::string& root, const Da
 }
 
 // For the images of one split's folder, or those outside all. Either tables label them, or their folders do.
-void label(Images& images, std::string folder, const DataConfig& data, const Names& classes, bool follows_labels) {
-  if (const Names names = folders_in(folder, images); images[0].folder_split) {
+void label(Images& images, std::string folder, const DataConfig& data, const NameSet& classes, bool follows_labels) {
+  if (const NameSet names = folders_in(folder, images); images[0].folder_split) {
     folder += *names.begin() + "/";
     if (names.size() > 1) refuse(data, folder, "this and " + printable(*names.rbegin()) + " are named as one split");
   }
   folder = past_lone_folders(folder, images, classes, false);
-  const Names names = folders_in(folder, images);
+  const NameSet names = folders_in(folder, images);
   const bool is_blind = images[0].folder_split == DataSplit::test && names.size() == 1 && follows_labels &&
                         !classes.contains(*names.begin());  // as a competition's test/unknown/ is
   const auto listed = std::ranges::find_if(images, [](const FolderImage& image) { return image.label.has_value(); });
@@ -95,7 +95,7 @@ void label(Images& images, std::string folder, const DataConfig& data, const Nam
 
 }  // namespace
 
-std::vector<ListedImage> list_images(const DataConfig& data, Names classes) {
+std::vector<ListedImage> list_images(const DataConfig& data, NameSet classes) {
   const FolderFiles files = list_folder(data.path, data.skipped_images);
   Images all;
   for (const std::string& path : files.images) all.push_back({path});

@@ -79,9 +79,9 @@ bool json_is_about_images(const std::string& text, const NameTest& names_image) 
   return false;
 }
 
-class Table {
+class TableFile {
  public:
-  Table(std::string path, const std::optional<std::string>& label_column, const NameTest& names_image)
+  TableFile(std::string path, const std::optional<std::string>& label_column, const NameTest& names_image)
       : path_(std::move(path)),
         name_(path_.substr(path_.rfind('/') + 1)),
         is_image_([&](const std::string& text) { return has_image_ending(text) || names_image(file_in(text)); }) {
@@ -376,7 +376,7 @@ bool is_named_as_table(const std::string& name) {
 
 std::vector<TableRow> read_label_table(const std::string& path, const std::optional<std::string>& label_column,
                                        const NameTest& names_image) {
-  if (is_read_as_table(path) || !may_be_table(path)) return Table(path, label_column, names_image).read();
+  if (is_read_as_table(path) || !may_be_table(path)) return TableFile(path, label_column, names_image).read();
   if (ending_of(path) == ".json" && !json_is_about_images(read_text(path, kLargestTable), names_image)) return {};
   throw InputError(path +
                    ": a table is read only as CSV, TSV, JSON Lines or a list. To choose the tables yourself, list them "
